@@ -121,7 +121,7 @@ def explain(name: str, compilation: TracedCompilation) -> Report:
     for step, launch in zip(compilation.plan.steps, compilation.steps, strict=True):
         if isinstance(launch, Node):
             why = (
-                "the library is the right tool"
+                launch.attr.why or "the library is the right tool"
                 if launch.attr.deliberate
                 else "a fallback, as no kernel can do it"
             )

@@ -27,7 +27,8 @@ from stridewise.options import Options
 from stridewise.runtime.arrays import NDARRAYS, Arrays
 from stridewise.runtime.native import CheckFailed
 from stridewise.runtime.placement import Placement
-from stridewise.schedule.build import Launch, schedule
+from stridewise.schedule.build import Launch
+from stridewise.schedule.templates import schedule
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from stridewise.dispatch.libraries import is_foreign, is_tensor
 from stridewise.errors import LayoutError, StridewiseError
 from stridewise.frontend.capture.session import Refusal
 from stridewise.frontend.capture.trees import leaves, map_leaves
+from stridewise.frontend.products import Products
 from stridewise.ir.layout import TensorSpec
 from stridewise.options import Options
 from stridewise.pipeline import TracedCompilation
@@ -40,7 +41,7 @@ class Program:
             if not isinstance(spec, TensorSpec):
                 raise StridewiseError(f"expected a TensorSpec for output {number}, found {spec!r}")
             spec.require_writable(f"output {number}")
-        self._function = Jitted(function, options, outputs)
+        self._function = Jitted(function, options, outputs, Products.of(options, ahead_of_time=True))
         self._outputs = outputs
         self._name = getattr(function, "__name__", "the function")
         examples = _with_examples(tuple(args))

@@ -7,11 +7,12 @@ from harness import assert_equal, flatten, twin
 
 from stridewise.frontend.capture.session import trace
 from stridewise.frontend.numpy import NumpyTracing
+from stridewise.frontend.products import Products
 from stridewise.ir.interpret import Interpreter
 
 
 def traced(function, *args):
-    return trace(function, args, {}, NumpyTracing)
+    return trace(function, args, {}, lambda session: NumpyTracing(session, Products()))
 
 
 def interpret(recorded, *args):

@@ -17,6 +17,7 @@ from stridewise.frontend.capture.library import Library, Session
 from stridewise.frontend.capture.outside import History, Wrapper
 from stridewise.frontend.capture.session import Refusal, Trace, definition_of, trace
 from stridewise.frontend.capture.trees import leaves
+from stridewise.frontend.products import Products
 from stridewise.ir.layout import TensorSpec
 from stridewise.options import Options
 from stridewise.pipeline import TracedCompilation, compile_trace
@@ -35,13 +36,17 @@ class Jitted(Wrapper, Generic[P, R]):
     """A function that compiles on its first call with each kind of arguments."""
 
     def __init__(
-        self, function: Callable[P, R], options: Options, outputs: Sequence[TensorSpec] | None = None
+        self,
+        function: Callable[P, R],
+        options: Options,
+        outputs: Sequence[TensorSpec] | None = None,
+        products: Products | None = None,
     ) -> None:
         if not callable(function):
             raise StridewiseError(f"expected a function, found {function!r}")
         functools.update_wrapper(self, function, updated=())
         self.function = function.function if isinstance(function, Jitted) else function
-        self.options, self._outputs = options, outputs
+        self.options, self._outputs, self._products = options, outputs, products or Products.of(options)
         self._variants: OrderedDict[Any, tuple[Entry, ...]] = OrderedDict()
         self._history = History()
         self._warned = False
@@ -80,7 +85,9 @@ class Jitted(Wrapper, Generic[P, R]):
         found: Any = sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
-        return name if found is self else (Jitted, (self.function, self.options, self._outputs))
+        return (
+            name if found is self else (Jitted, (self.function, self.options, self._outputs, self._products))
+        )
 
     def __repr__(self) -> str:
         return f"stridewise.jit({self.function!r})"
@@ -94,20 +101,22 @@ class Jitted(Wrapper, Generic[P, R]):
     def _form(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Form:
         return Form(len(args), bool(kwargs), not kwargs and self._signature(*args) is not None)
 
-    def compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TracedCompilation:
+    def compile(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], products: Products | None = None
+    ) -> TracedCompilation:
         """Trace and plan for a call, without running it. Raises Refusal."""
 
         def run(library: Callable[[Session], Library]) -> Trace:
             return trace(self.function, args, kwargs, library, self._history, self._outputs)
 
-        values = _leaves_of(args, kwargs)
+        values, products = _leaves_of(args, kwargs), products or self._products
         if any(map(is_foreign, values)):
             self._signature = _no_signature
         if any(map(is_tensor, values)):
             from stridewise.pytorch.jit import compile_call  # Only those who pass tensors pay for PyTorch.
 
-            return compile_call(self.function, lambda library: run(library.join), self.options)
-        traced, arrays = trace_arrays(run, values)
+            return compile_call(self.function, lambda library: run(library.join), self.options, products)
+        traced, arrays = trace_arrays(run, values, products)
         try:
             return compile_trace(traced, self.options, arrays)
         except Untraceable as error:

@@ -12,6 +12,7 @@ from stridewise.errors import DeviceError
 from stridewise.frontend.capture.library import Library, Session
 from stridewise.frontend.capture.session import Trace
 from stridewise.frontend.numpy import NumpyTracing
+from stridewise.frontend.products import Products
 from stridewise.runtime.arrays import NDARRAYS, Arrays
 
 Tracer = Callable[[Callable[[Session], Library]], Trace]
@@ -33,11 +34,11 @@ def is_foreign(value: Any) -> bool:
     return is_tensor(value) or is_cupy(value)
 
 
-def trace_arrays(trace: Tracer, values: Sequence[Any]) -> tuple[Trace, Arrays]:
+def trace_arrays(trace: Tracer, values: Sequence[Any], products: Products) -> tuple[Trace, Arrays]:
     """Trace a call on NumPy's or CuPy's arrays."""
     ordinals = {value.data.device_id for value in values if is_cupy(value)}
     if not ordinals:
-        return trace(NumpyTracing), NDARRAYS
+        return trace(lambda session: NumpyTracing(session, products)), NDARRAYS
     from stridewise.frontend.numpy.cupy import CupyTracing
     from stridewise.runtime.gpu.cupy import CupyArrays
 
@@ -49,4 +50,4 @@ def trace_arrays(trace: Tracer, values: Sequence[Any]) -> tuple[Trace, Arrays]:
             "cupy.asarray."
         )
     arrays = CupyArrays(ordinals.pop())
-    return arrays.on_device(trace)(CupyTracing), arrays
+    return arrays.on_device(trace)(lambda session: CupyTracing(session, products)), arrays

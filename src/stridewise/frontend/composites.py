@@ -14,9 +14,8 @@ from typing import Any
 from stridewise.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, SIGNED, U8, UNSIGNED, DType, Number
 from stridewise.ir.graph import Failure, Graph, Node
 from stridewise.ir.index import Index, dot, positions
-from stridewise.ir.layout import Layout, Shape, dense_strides
+from stridewise.ir.layout import Shape, dense_strides
 from stridewise.ir.ops import identity
-from stridewise.ir.sizes import hint
 
 Axes = tuple[int, ...]
 
@@ -285,36 +284,6 @@ def extreme_position(graph: Graph, combiner: str, x: Node, axes: Axes) -> Node:
     return graph.cast(
         fold(graph, "min", graph.cast(order, _counter(math.prod(extents))), axes, wins.node), I64
     )
-
-
-# Matrix products
-
-FEW_ROWS = 32
-"""Up to here, a library spends longer packing the weights than multiplying by them."""
-_MIN_COLUMNS = 32
-
-
-def can_stream_weights(a: Layout, b: Layout) -> bool:
-    """Whether `a @ b` is a real product of floats, whose right factor lies as our kernels read it."""
-    if not a.dtype.is_float or a.dtype is not b.dtype or a.swapped or b.swapped or 0 in (*a.shape, *b.shape):
-        return False
-    depth, columns = hint(b.shape[-2:])
-    return b.dtype.size in b.strides[-2:] and bool(columns >= _MIN_COLUMNS and depth > 1)
-
-
-def matrix_product(graph: Graph, a: Node, b: Node, b_layout: Layout) -> Node:
-    """`a @ b`, of matrices or of stacks of them that broadcast. 16-bit floats give float32."""
-    batch = tuple(m if n == 1 else n for n, m in zip(a.shape[:-2], b.shape[:-2], strict=True))
-    shape, rank = (*batch, *a.shape[-2:], b.shape[-1]), len(batch)
-    *stack, row, depth, column = positions(shape)
-    along_columns = b_layout.strides[-1] == b.dtype.size
-
-    def factor(x: Node, contiguous: int | None, *matrix: Index) -> Node:
-        index = [*(i * (n != 1) for i, n in zip(stack, x.shape, strict=False)), *matrix]
-        return widen(graph, graph.view(graph.strided(x, contiguous), shape, index))
-
-    left = factor(a, None if along_columns else rank + 1, row, depth)
-    return graph.contract(left, factor(b, rank + along_columns, depth, column), rank + 1)
 
 
 # Indices and assembly

@@ -76,6 +76,7 @@ class Callee:
     name: str
     function: Callable[..., Sequence[Any]]
     deliberate: bool  # The library is the right tool (matmul, sort), so this is no fallback.
+    why: str = ""  # Why no kernel does it, where one might have.
 
 
 class Alias(NamedTuple):
@@ -286,7 +287,7 @@ class Graph:
 
     def contract(self, a: Node, b: Node, axis: int) -> Node:
         """The sum of `a * b` along an axis, as a matrix product forms it: with fused multiply-adds."""
-        assert (a.dtype, a.shape) == (b.dtype, b.shape) and a.dtype.is_float and 0 not in a.shape, (a, b)
+        assert (a.dtype, a.shape) == (b.dtype, b.shape) and a.dtype is not BOOL and 0 not in a.shape, (a, b)
         return self.node(
             "contract", a.dtype, (*a.shape[:axis], *a.shape[axis + 1 :]), (a, b), ("add", (axis,))
         )

@@ -13,6 +13,7 @@ from torch._functorch._aot_autograd import graph_compile
 from torch.autograd import forward_ad
 
 from stridewise.errors import Deviation, StridewiseError
+from stridewise.frontend.products import Products
 from stridewise.frontend.torch import Imported, Listing, import_listing, record
 from stridewise.options import Options
 from stridewise.pipeline import Compilation, compile_graph
@@ -30,8 +31,8 @@ class CompiledGraph:
     The caller guards the inputs' dtypes, shapes and strides, and bumps the versions of those that change.
     """
 
-    def __init__(self, listing: Listing, options: Options) -> None:
-        self.listing, self.options = listing, options
+    def __init__(self, listing: Listing, options: Options, products: Products | None = None) -> None:
+        self.listing, self.options, self.products = listing, options, products or Products.of(options)
         self.variants: list[tuple[Boxed, Compilation]] = []
         self._boxed_call = True  # AOTAutograd's wrappers copy this from the instance.
 
@@ -53,7 +54,8 @@ class CompiledGraph:
 
     def plan(self, inputs: Sequence[Any]) -> tuple[Imported, Compilation]:
         """Import and plan for calls like this one."""
-        imported, tensors = import_listing(self.listing, inputs), tensors_on(self.listing.device)
+        imported = import_listing(self.listing, inputs, self.products)
+        tensors = tensors_on(self.listing.device)
         return imported, compile_graph(imported.graph, imported.outputs, self.options, tensors)
 
     def install(self, imported: Imported, compilation: Compilation) -> Boxed:
@@ -100,6 +102,6 @@ def donating_nothing() -> AbstractContextManager[Any]:
     return mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: [])
 
 
-def compile_aten(module: fx.GraphModule, options: Options) -> CompiledGraph:
+def compile_aten(module: fx.GraphModule, options: Options, products: Products | None = None) -> CompiledGraph:
     """Compile a functional graph of ATen ops whose nodes have fake values. It needs no decompositions."""
-    return CompiledGraph(record(module), options)
+    return CompiledGraph(record(module), options, products)

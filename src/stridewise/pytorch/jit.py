@@ -23,6 +23,7 @@ from torch.utils._device import DeviceContext
 
 from stridewise.errors import StridewiseError, Untraceable
 from stridewise.frontend.capture.session import Refusal, Trace, definition_of
+from stridewise.frontend.products import Products
 from stridewise.frontend.torch.overlap import overlap_test, span_of
 from stridewise.options import Options
 from stridewise.pipeline import TracedCompilation
@@ -52,10 +53,12 @@ class _Function(torch.nn.Module):
         return tuple(library.results)
 
 
-def compile_call(function: Callable[..., Any], trace: Tracer, options: Options) -> TracedCompilation:
+def compile_call(
+    function: Callable[..., Any], trace: Tracer, options: Options, products: Products
+) -> TracedCompilation:
     """With gradients, the compilation is that of the forward graph. Raises Refusal."""
     with compile_lock, donating_nothing():  # PyTorch's tracers patch state that all threads share.
-        return _compile_call(function, trace, options)
+        return _compile_call(function, trace, options, products)
 
 
 def _active_modes() -> tuple[torch.device, ...] | None:
@@ -84,13 +87,15 @@ def _trace_on_fakes(trace: Tracer) -> tuple[Trace, TorchTracing]:
         return trace(library), library
 
 
-def _compile_call(function: Callable[..., Any], trace: Tracer, options: Options) -> TracedCompilation:
+def _compile_call(
+    function: Callable[..., Any], trace: Tracer, options: Options, products: Products
+) -> TracedCompilation:
     traced, library = _trace_on_fakes(trace)
     tensors = [given.example for given in traced.script.inputs]
     graphs: list[tuple[fx.GraphModule, CompiledGraph]] = []
 
     def compiler(module: fx.GraphModule, _: Any) -> CompiledGraph:
-        graphs.append((module, compile_aten(module, options)))
+        graphs.append((module, compile_aten(module, options, products)))
         return graphs[-1][1]
 
     try:

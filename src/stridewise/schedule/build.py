@@ -13,12 +13,10 @@ over outer axes leaves each task's share for a later kernel.
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from stridewise.fusion.groups import Group
-from stridewise.fusion.nest import Access, Buffer, Kind, Nest, Terms, axes_of, volume
+from stridewise.fusion.nest import Access, Buffer, Kind, Nest, axes_of, volume
 from stridewise.ir import sizes
 from stridewise.ir.graph import Node, reachable
 from stridewise.ir.index import Axis, Index
@@ -26,11 +24,9 @@ from stridewise.ir.kernel import Space
 from stridewise.ir.ops import identity
 from stridewise.ir.sizes import hint
 from stridewise.schedule.bulk import MapOperand
-from stridewise.schedule.canonical import canonicalise
 from stridewise.schedule.gpu_outline import GpuOutline
 from stridewise.schedule.operands import Operands, Parameter, Region, Translator
 from stridewise.schedule.outline import Outline
-from stridewise.schedule.product import ProductOutline, outline_products
 from stridewise.schedule.stages import Stage
 from stridewise.schedule.staging import Staging
 from stridewise.schedule.task import Task
@@ -47,11 +43,9 @@ from stridewise.schedule.tree import (
     Team,
     Walk,
 )
-from stridewise.targets import Target
 
 _STREAMING_BYTES = 32 << 20  # A kernel that touches more than this leaves nothing useful in the cache.
 _AHEAD = 4096  # Bytes.
-_STREAM_COST = 4  # Of fetching a weight, in the units of `Launch.work`.
 
 
 @dataclass(frozen=True)
@@ -78,21 +72,7 @@ class _Result(NamedTuple):
     combiner: str | None = None
 
 
-def schedule(terms: Terms, group: Group, escaping: Collection[Buffer], target: Target, tma: str) -> Launch:
-    """Schedule a group, after those that it reads from. Temporaries that don't escape stay on chip.
-
-    TMA has not been timed against ordinary loads, so "auto" does not choose it.
-    """
-    group, gpu = canonicalise(terms, group), target.gpu
-    if not gpu:
-        return _Assembler(outline_products(terms, group, escaping) or Outline(group, escaping)).launch()
-    launch = _Assembler(GpuOutline(group, escaping, gpu, gpu.has_tma and tma == "always")).launch()
-    if launch.maps:
-        return replace(launch, fallback=_Assembler(GpuOutline(group, escaping, gpu, False)).launch())
-    return launch
-
-
-class _Assembler:
+class Assembler:
     def __init__(self, outline: Outline) -> None:
         self.outline = outline
         self.operands = Operands(self._space if isinstance(outline, GpuOutline) else None)
@@ -127,14 +107,7 @@ class _Assembler:
     def _body(self) -> list[Statement]:
         outline, staging = self.outline, self.staging
         setup = [statement for stage, nest in outline.nests() for statement in self._begin_share(stage, nest)]
-        tiles: list[Statement] = []
-        tiled = outline.transposed  # The outermost loop over what those leave in scratch.
-        for load, lane in outline.staged.items():
-            tiles.append(staging.transpose(load, lane, self._streams()))
-            self._note(load.attr, Walk.TRANSPOSED)
-        if isinstance(outline, ProductOutline):
-            tiles += [self._product(outline, tile) for tile in outline.products]
-            tiled = outline.row or outline.lane
+        tiles, tiled = self._tiles()
         pipeline = None
         if outline.bulk:
             pipeline, self.waiting = staging.pipeline(outline.bulk, outline.group.largest.node)
@@ -145,6 +118,14 @@ class _Assembler:
         for axis in reversed(outline.outer):
             body = [*tiles * (axis is tiled), *self._loops([axis], outline.lane, body)]
         return [pipeline._replace(body=tuple(body))] if pipeline else [*setup, *body]
+
+    def _tiles(self) -> tuple[list[Statement], Axis | None]:
+        """What fills tiles of scratch, and the outermost loop over those."""
+        tiles: list[Statement] = []
+        for load, lane in self.outline.staged.items():
+            tiles.append(self.staging.transpose(load, lane, self._streams()))
+            self._note(load.attr, Walk.TRANSPOSED)
+        return tiles, self.outline.transposed
 
     def _note(self, access: Access, walk: Walk) -> None:
         self.loads.setdefault(access.buffer, {})[walk] = None
@@ -176,16 +157,6 @@ class _Assembler:
 
     def _streams(self) -> Node:
         return self.operands.parameter("stream", sizes.minimum(self.traffic // _STREAMING_BYTES, 1))
-
-    def _product(self, outline: ProductOutline, tile: Node) -> Statement:
-        factors = outline.products[tile]
-        self.work += volume([*outline.outer, factors.depth]) + _STREAM_COST * volume(
-            axes_of(factors.weights.attr.address)
-        )
-        for load in factors[:2]:
-            self._note(load.attr, Walk.FACTOR)
-            self.traffic += volume(axes_of(load.attr.address)) * load.dtype.size
-        return self.staging.product(outline, tile)
 
     def _begin_share(self, stage: Stage, nest: Nest) -> list[Statement]:
         """Find this task's share of a split reduction, and start it from the identity if it is added into."""

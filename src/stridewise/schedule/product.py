@@ -8,39 +8,47 @@ product in scratch, and the rest of the group, the epilogue, runs over that tile
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import replace
-from typing import NamedTuple
 
 from stridewise.fusion.groups import Group
-from stridewise.fusion.nest import Access, Buffer, Kind, Nest, Terms, factors_of
+from stridewise.fusion.nest import Access, Buffer, Terms, axes_of, volume
 from stridewise.ir import sizes
 from stridewise.ir.graph import Node
-from stridewise.ir.index import Axis
-from stridewise.ir.sizes import ceil_div, hint
+from stridewise.ir.index import Axis, Index
+from stridewise.ir.sizes import ceil_div
+from stridewise.schedule import tree
+from stridewise.schedule.build import Assembler, Launch
+from stridewise.schedule.factors import Factors, ProductGroup, find_products, stride_of
 from stridewise.schedule.outline import Outline
+from stridewise.schedule.tree import MAX_VECTOR_BYTES, Statement, Walk
+from stridewise.targets import Target
 
 _ROWS = 64
 _DOT_COLUMNS = 48  # Whole blocks of the inner kernel, and whole vectors of the epilogue.
 _STRIP, _MAX_STRIPS, _TASKS = 64, 16, 4
+_STREAM_COST = 4  # Of fetching a weight, in the units of `Launch.work`.
 
 
-class Factors(NamedTuple):
-    """Two loads. With `dots`, both are contiguous along `depth`; if not, the weights are along columns."""
+def assemble_products(
+    terms: Terms, group: Group, escaping: Collection[Buffer], target: Target
+) -> Launch | None:
+    found = find_products(terms, group)
+    if not found or not found.column:
+        return None
+    if not all(
+        _dots(f) or stride_of(f.right, found.column) == f.right.dtype.size for f in found.products.values()
+    ):
+        return None
+    return _ProductAssembler(_ProductOutline(found, escaping)).launch()
 
-    rows: Node
-    weights: Node
-    depth: Axis
-    dots: bool
+
+def _dots(factors: Factors) -> bool:
+    return all(stride_of(load, factors.depth) == load.dtype.size for load in factors[:2])
 
 
-class ProductOutline(Outline):
-    """Each of the group's `products` is read from a tile of `row` by `lane`."""
-
-    def __init__(
-        self, group: Group, escaping: Collection[Buffer], products: dict[Node, Factors], row: Axis | None
-    ) -> None:
-        self.products, self.row = products, row
-        super().__init__(group, escaping)
+class _ProductOutline(Outline):
+    def __init__(self, found: ProductGroup, escaping: Collection[Buffer]) -> None:
+        self.products, self.row = found.products, found.row
+        super().__init__(found.epilogue, escaping)
 
     @property
     def template(self) -> str:
@@ -51,7 +59,7 @@ class ProductOutline(Outline):
 
     def _tile(self) -> tuple[dict[Axis, int], dict[Axis, int]]:
         assert self.lane
-        dots = all(factors.dots for factors in self.products.values())
+        dots = all(map(_dots, self.products.values()))
         tiles = dict.fromkeys(self.outer, 1)
         tiles[self.lane] = _DOT_COLUMNS if dots else sizes.call(_strips, self.lane.extent)
         tiles |= {self.row: sizes.minimum(self.row.extent, _ROWS)} if self.row else {}
@@ -64,52 +72,36 @@ def _strips(columns: int) -> int:
     return ceil_div(columns, tasks * _STRIP) * _STRIP
 
 
-def outline_products(terms: Terms, group: Group, escaping: Collection[Buffer]) -> ProductOutline | None:
-    """None if the group has no product, or one whose factors lie so that it must be an ordinary reduction."""
-    found = {nest: _factors(nest) for nest in group.nests if nest.is_product}
-    roles = {_roles(nest, factors) for nest, factors in found.items() if factors}
-    if not all(found.values()) or len(roles) != 1:
-        return None
-    ((row, column),) = roles
-    if column is None:
-        return None
-    axes = sorted(group.nests[0].axes, key=lambda axis: (axis is column, axis is row))
-    outer = tuple(axis for axis in axes if axis in group.outer)
-    products, nests = {}, []
-    for nest in group.nests:
-        if (factors := found.get(nest)) and nest.target:
-            tile = Access(Buffer(nest.node, temporary=True), nest.target.address)
-            nest = Nest(
-                nest.node, Kind.STORE, outer, terms.load(nest.value.dtype, tile, terms.true), nest.target
-            )
-            products[nest.value] = factors
-        nests.append(replace(nest, axes=outer))
-    return ProductOutline(Group(tuple(nests), group.outer), escaping, products, row)
+class _ProductAssembler(Assembler):
+    outline: _ProductOutline
 
+    def _tiles(self) -> tuple[list[Statement], Axis | None]:
+        outline = self.outline
+        return [self._product(tile) for tile in outline.products], outline.row or outline.lane
 
-def _factors(nest: Nest) -> Factors | None:
-    loads = factors_of(nest.value)
-    if not loads or len(nest.folded) != 1:
-        return None
-    (depth,) = nest.folded
-    rows, weights = loads
-    dots = all(load.attr.address.terms.get(depth) == load.dtype.size for load in loads)
-    return Factors(rows, weights, depth, dots)
+    def _product(self, tile: Node) -> tree.Product:
+        outline, operands, staging = self.outline, self.operands, self.staging
+        left, right, depth = factors = outline.products[tile]
+        self.work += volume([*outline.outer, depth]) + _STREAM_COST * volume(axes_of(right.attr.address))
+        for load in (left, right):
+            self._note(load.attr, Walk.FACTOR)
+            self.traffic += volume(axes_of(load.attr.address)) * load.dtype.size
+        row, column, size = outline.row, outline.lane, tile.dtype.size
+        assert column
+        axes, height = ([row, column], outline.tiles[row]) if row else ([column], 1)
+        pitch = outline.tiles[column] * size + MAX_VECTOR_BYTES
+        buffer = self.task.reserve(height * pitch, staging.origins(axes), tile)
+        staging.incoming[tile.attr] = Access(
+            buffer, Index({column: size, row: pitch} if row else {column: size})
+        )
 
+        def matrix(load: Node, axis: Axis | None) -> tree.Matrix:
+            corner = staging.corner(load, [*axes, depth])
+            return tree.Matrix(load.dtype, corner, staging.stride(load, axis), staging.stride(load, depth))
 
-def _roles(nest: Nest, factors: Factors) -> tuple[Axis | None, Axis | None]:
-    """The axis along which only the rows move, and the one along which only the weights do."""
-    rows, weights = factors.rows.attr.address.terms, factors.weights.attr.address.terms
-    only_rows = [axis for axis in nest.axes if axis in rows and axis not in weights]
-    only_weights = [
-        axis
-        for axis in nest.axes
-        if axis in weights
-        and axis not in rows
-        and (factors.dots or weights[axis] == factors.weights.dtype.size)
-    ]
-    row, column = (
-        max((a for a in axes if a is not factors.depth), key=lambda axis: hint(axis.extent), default=None)
-        for axes in (only_rows, only_weights)
-    )
-    return row, column
+        rows = staging.length(row) if row else operands.integer(1)
+        extents = rows, staging.length(column), staging.length(depth)
+        scratch = self.task.windows[buffer].base, operands.parameter((row, pitch), pitch)
+        return tree.Product(
+            tile.dtype, _dots(factors), *extents, matrix(left, row), matrix(right, column), *scratch
+        )

@@ -1,4 +1,4 @@
-"""What fills a task's scratch before its loops read it: transposes, products and bulk copies."""
+"""What fills a task's scratch before its loops read it: transposes and bulk copies."""
 
 from __future__ import annotations
 
@@ -14,10 +14,9 @@ from stridewise.schedule import tree
 from stridewise.schedule.bulk import Bulk, MapOperand
 from stridewise.schedule.gpu_outline import GpuOutline
 from stridewise.schedule.operands import Window
-from stridewise.schedule.product import ProductOutline
 from stridewise.schedule.task import Task
 from stridewise.schedule.teams import WARP
-from stridewise.schedule.tree import LINE, MAX_VECTOR_BYTES, PIPELINE_DEPTH, TRANSPOSE_BLOCK
+from stridewise.schedule.tree import LINE, PIPELINE_DEPTH, TRANSPOSE_BLOCK
 
 _BANK = 4  # Bytes.
 
@@ -31,45 +30,26 @@ class Staging:
         self.outgoing: dict[Access, Access] = {}
         self.maps: list[MapOperand] = []
 
-    def _origins(self, axes: Sequence[Axis]) -> dict[Axis, Node]:
+    def origins(self, axes: Sequence[Axis]) -> dict[Axis, Node]:
         return {axis: self.task.bounds(axis)[0] for axis in axes}
 
-    def _length(self, axis: Axis) -> Node:
+    def length(self, axis: Axis) -> Node:
         start, stop = self.task.bounds(axis)
         return self.operands.term("sub", stop, start)
 
-    def _stride(self, load: Node, axis: Axis | None) -> Node:
+    def stride(self, load: Node, axis: Axis | None) -> Node:
         stride = load.attr.address.terms.get(axis, 0)
         return self.operands.parameter((axis, stride), stride)
 
-    def _corner(self, load: Node, axes: Sequence[Axis]) -> Node:
+    def corner(self, load: Node, axes: Sequence[Axis]) -> Node:
         """The address of a load where this task starts along each of the axes."""
         operands, access = self.operands, load.attr
         corner = access._replace(address=access.address.substitute(dict.fromkeys(axes, Index.of(0))))
         translator = self.task.translator(self.task.outline.outer, None)
         address = operands.add(*translator.pointer(corner, load.dtype.size))
-        for axis, start in self._origins(axes).items():
-            address = operands.add(address, operands.mul(start, self._stride(load, axis)))
+        for axis, start in self.origins(axes).items():
+            address = operands.add(address, operands.mul(start, self.stride(load, axis)))
         return address
-
-    def product(self, outline: ProductOutline, tile: Node) -> tree.Product:
-        left, right, depth, dots = outline.products[tile]
-        operands, row, column, size = self.operands, outline.row, outline.lane, tile.dtype.size
-        assert column
-        axes, height = ([row, column], outline.tiles[row]) if row else ([column], 1)
-        pitch = outline.tiles[column] * size + MAX_VECTOR_BYTES
-        buffer = self.task.reserve(height * pitch, self._origins(axes), tile)
-        self.incoming[tile.attr] = Access(
-            buffer, Index({column: size, row: pitch} if row else {column: size})
-        )
-
-        def matrix(load: Node, axis: Axis | None) -> tree.Matrix:
-            corner = self._corner(load, [*axes, depth])
-            return tree.Matrix(load.dtype, corner, self._stride(load, axis), self._stride(load, depth))
-
-        extents = self._length(row) if row else operands.integer(1), self._length(column), self._length(depth)
-        scratch = self.task.windows[buffer].base, operands.parameter((row, pitch), pitch)
-        return tree.Product(tile.dtype, dots, *extents, matrix(left, row), matrix(right, column), *scratch)
 
     def transpose(self, load: Node, lane: Axis, prefetch: Node) -> tree.Transpose:
         task, outline, size = self.task, self.task.outline, load.dtype.size
@@ -80,12 +60,12 @@ class Staging:
         if isinstance(outline, GpuOutline):
             pitch = WARP * size + max(size, _BANK)
         lead = TRANSPOSE_BLOCK * pitch + margin
-        buffer = task.reserve(outline.tiles[row] * pitch, self._origins([row, lane]), load, lead)
+        buffer = task.reserve(outline.tiles[row] * pitch, self.origins([row, lane]), load, lead)
         self.incoming[load.attr] = staged = Access(buffer, Index({row: pitch, lane: size}), load.attr.swapped)
         memory = task.translator([], None).memory
         sides = (memory(side, load.dtype, tree.Walk.STRIDED) for side in (load.attr, staged))
-        element, extents = tree.Element(SIGNED[size], *sides), (self._length(row), self._length(lane))
-        source = self._corner(load, [row, lane]), self._stride(load, lane)
+        element, extents = tree.Element(SIGNED[size], *sides), (self.length(row), self.length(lane))
+        source = self.corner(load, [row, lane]), self.stride(load, lane)
         scratch = task.windows[buffer].base, self.operands.parameter((row, pitch), pitch)
         return tree.Transpose(element, *extents, *source, *scratch, prefetch)
 
@@ -109,13 +89,13 @@ class Staging:
 
     def _pieces(self, axis: Axis, length: Node) -> Node:
         term, one = self.operands.term, self.operands.integer(1)
-        return term("add", term("quotient", term("sub", self._length(axis), one), length, attr=True), one)
+        return term("add", term("quotient", term("sub", self.length(axis), one), length, attr=True), one)
 
     def _copy(
         self, bulk: Bulk, access: Access, dtype: DType, slot: Node, places: dict[Access, Access]
     ) -> tree.Copy:
         task, operands, size = self.task, self.operands, bulk.slot_bytes(dtype)
-        origins = self._origins(bulk.axes[-2:])
+        origins = self.origins(bulk.axes[-2:])
         buffer = task.reserve(PIPELINE_DEPTH * size, origins, access.buffer.node)
         offset = operands.mul(slot, operands.parameter((buffer, "slot"), size))
         task.windows[buffer] = window = Window(operands.add(task.windows[buffer].base, offset), origins)
@@ -123,4 +103,4 @@ class Staging:
         places[access] = Access(buffer, Index(dict(strides)))
         self.maps.append(bulk.operand(access, dtype))
         box_bytes = operands.parameter((buffer, "box"), math.prod(bulk.box) * dtype.size)
-        return tree.Copy(len(self.maps) - 1, window.base, box_bytes, tuple(self._origins(bulk.axes).values()))
+        return tree.Copy(len(self.maps) - 1, window.base, box_bytes, tuple(self.origins(bulk.axes).values()))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from llvmlite import binding as llvm
 
 from stridewise.errors import StridewiseError
+from stridewise.ir.dtypes import DType
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +16,8 @@ class Gpu:
     shared_bytes: int  # The most that one block can opt in to.
     has_tma: bool
     max_cluster: int
+    has_warpgroups: bool = False  # Four warps multiply together, from shared memory.
+    matrix_dtypes: tuple[DType, ...] = ()  # Of the factors that a generated product takes.
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +69,7 @@ _FAMILIES = {  # Widest first: how to describe it, its architecture, a baseline 
 }
 _GPUS = {
     "sm_80": Gpu(99 << 10, False, 1),  # Its code also runs on 8.6 and 8.9, which have no more shared memory.
-    "sm_90a": Gpu(227 << 10, True, 8),
+    "sm_90a": Gpu(227 << 10, True, 8, has_warpgroups=True),
     "sm_100": Gpu(227 << 10, True, 8),
     "sm_120": Gpu(99 << 10, True, 8),
 }

@@ -5,7 +5,8 @@ choices                         and `max(a, b)`
 storage, geometry               the memory behind them, and NumPy's rules for shapes and strides
 trace, operands                 the state of a trace, the table of rules, and argument conversion
 ufuncs, reductions, views,      the rules
-creation, indexing, helpers
+creation, indexing, products,
+helpers
 library_calls                   everything that has no rule
 stand_ins                       what `np.<name>` means inside a trace
 cupy                            the same tracer, for CuPy's arrays
@@ -23,7 +24,7 @@ import numpy as np
 from stridewise.errors import Untraceable
 from stridewise.frontend.capture.library import Output
 from stridewise.frontend.capture.trees import leaves
-from stridewise.frontend.numpy import creation, helpers, indexing, reductions, views  # noqa: F401 (rules)
+from stridewise.frontend.numpy import creation, helpers, indexing, products, reductions, views  # noqa: F401 (rules)
 from stridewise.frontend.numpy.choices import Choice, call_on_choices, choose
 from stridewise.frontend.numpy.geometry import Unsupported
 from stridewise.frontend.numpy.library_calls import (

@@ -25,6 +25,7 @@ from stridewise.frontend.numpy.geometry import NumpyArray, NumpyDType, Order, si
 from stridewise.frontend.numpy.storage import Input, Inputs
 from stridewise.frontend.numpy.trace import MAKERS, names
 from stridewise.frontend.numpy.tracer import Array, Scalar
+from stridewise.frontend.products import Products
 from stridewise.ir.graph import Alias, Node
 from stridewise.ir.interpret import Interpreter
 
@@ -60,8 +61,8 @@ class CupyTracing(NumpyTracing):
 
     wraps_indices = True
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
+    def __init__(self, session: Session, products: Products) -> None:
+        super().__init__(session, products)
         self.inputs, self.examples = _Inputs(self.graph), _HostInterpreter(self.examples.inputs)
         self._keeps_order = self._makes_host_arrays = False
 

@@ -6,12 +6,12 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stridewise.errors import Deviation, Untraceable
-from stridewise.frontend import composites
 from stridewise.frontend.capture.proxies import TypeStandIn
 from stridewise.frontend.capture.purity import is_immutable
 from stridewise.frontend.capture.script import Symbol
@@ -22,10 +22,9 @@ from stridewise.frontend.numpy.numbers import PythonNumber, is_number, is_numeri
 from stridewise.frontend.numpy.operands import asarray, destination
 from stridewise.frontend.numpy.selection import DATA_DEPENDENT_SHAPE
 from stridewise.frontend.numpy.storage import Literal, Storage
-from stridewise.frontend.numpy.trace import Trace, names, rule
+from stridewise.frontend.numpy.trace import Trace, names
 from stridewise.frontend.numpy.tracer import Array, Flat, Scalar, Tracer
-from stridewise.ir import dtypes
-from stridewise.ir.dtypes import BOOL, F64
+from stridewise.ir.dtypes import F64
 from stridewise.ir.graph import Alias, Callee, Node
 from stridewise.ir.interpret import array_view
 
@@ -255,12 +254,12 @@ def _emit(call: _Call, found: list[Any], wanted: list[int]) -> list[Any]:
 
     name, examples = call.name, [np.asarray(found[k]) for k in wanted]
     nodes, aliases = [operand.node for operand in call.operands], [alias_of(x) for x in examples]
-    storages = _emit_call(trace, Callee(name, results, call.deliberate), nodes, aliases)
+    storages = emit_call(trace, Callee(name, results, call.deliberate), nodes, aliases)
     trace.examples.values.update({storage.array(): x for storage, x in zip(storages, examples, strict=True)})
-    return [_as_kind(trace, storage, type(found[k])) for k, storage in zip(wanted, storages, strict=True)]
+    return [as_kind(trace, storage, type(found[k])) for k, storage in zip(wanted, storages, strict=True)]
 
 
-def _emit_call(trace: Trace, callee: Callee, operands: list[Node], expected: list[Alias]) -> list[Storage]:
+def emit_call(trace: Trace, callee: Callee, operands: list[Node], expected: list[Alias]) -> list[Storage]:
     name, function = callee.name, trace.conforming(callee.function, expected)
     if any(alias.dtype.hasobject for alias in expected):
         raise Untraceable(f"{name} returns Python objects")
@@ -274,7 +273,7 @@ def _emit_call(trace: Trace, callee: Callee, operands: list[Node], expected: lis
 
     # An `errstate` block inside the function silences the call on every run.
     silenced: Any = {kind: mode for kind, mode in np.geterr().items() if mode != trace.outer_errstate[kind]}
-    callee = Callee(name, np.errstate(**silenced)(checked) if silenced else checked, callee.deliberate)
+    callee = replace(callee, function=np.errstate(**silenced)(checked) if silenced else checked)
     memories = trace.graph.call(callee, operands, len(expected))
     return [Storage(trace.graph, alias, memory=x) for alias, x in zip(expected, memories, strict=True)]
 
@@ -283,7 +282,7 @@ def _layout(array: Alias | NumpyArray) -> tuple[Any, ...]:
     return array.dtype, array.shape, significant_strides(array)
 
 
-def _as_kind(trace: Trace, storage: Storage, kind: type) -> Any:
+def as_kind(trace: Trace, storage: Storage, kind: type) -> Any:
     if kind in (bool, int, float):
         return python_number(trace, storage.read(storage.whole), kind)
     return (Array if kind is np.ndarray else Scalar)(trace, storage, storage.whole)
@@ -295,38 +294,3 @@ def _write_back(target: Array, new: Tracer) -> None:
     except Unsupported:
         target.require_writeable()
         target.storage.overwrite(target.alias, new.memory())
-
-
-# Matrix products are frequent and costly, so a rule gives their result without running them.
-
-
-def _product(function: Any, trace: Trace, a: Any, b: Any, /, *args: Any, **options: Any) -> Any:
-    x, y = asarray(trace, a), asarray(trace, b)
-    ranks = sorted((x.ndim, y.ndim))
-    if args or options or not ranks[0] or (function is not np.matmul and ranks[1] > 2):
-        raise Unsupported("its product is not a plain matrix product")
-    if x.dtype.hasobject or y.dtype.hasobject or x.shape[-1] != y.shape[-min(y.ndim, 2)]:
-        raise Unsupported("its matrices do not match")
-    expected = geometry.forecast(function, geometry.pattern_of(x.alias), geometry.pattern_of(y.alias))
-    graph, kind = trace.graph, dtypes.from_numpy(expected.dtype)
-    if expected.is_scalar and kind and kind is not BOOL:
-        factors = (composites.widen(graph, graph.cast(z.read(), kind)) for z in (x, y))
-        return trace.scalar(graph.cast(graph.reduce("add", graph.apply("mul", *factors), (0,)), kind))
-    columns = y.shape[-1:] if y.ndim > 1 else ()
-    shape = (*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), *x.shape[-2:-1], *columns)
-    if kind and x.dtype == y.dtype == expected.dtype and trace.array_type is np.ndarray and y.ndim > 1:
-        rank = max(x.ndim, y.ndim, 2)
-        left, right = (z[(None,) * (rank - z.ndim)] for z in (x, y))
-        layouts = geometry.layout_of(left.alias), geometry.layout_of(right.alias)
-        if composites.can_stream_weights(*layouts) and left.shape[-2] <= composites.FEW_ROWS:
-            product = composites.matrix_product(graph, left.read(), right.read(), layouts[1])
-            return trace.new(graph.reshape(graph.cast(product, kind), shape), expected.order)
-    multiply, as_array = trace.runnable(function), trace.as_array
-    callee = Callee(function.__name__, lambda left, right: (as_array(multiply(left, right)),), True)
-    alias = geometry.dense_alias(expected.dtype, shape, expected.order)
-    (storage,) = _emit_call(trace, callee, [x.memory(), y.memory()], [alias])
-    return _as_kind(trace, storage, np.generic if expected.is_scalar else np.ndarray)
-
-
-rule(np.matmul)(functools.partial(_product, np.matmul))
-rule(np.dot, np.ndarray.dot)(functools.partial(_product, np.dot))

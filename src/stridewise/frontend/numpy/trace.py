@@ -16,6 +16,7 @@ from stridewise.frontend.capture.trees import map_leaves
 from stridewise.frontend.numpy.geometry import NumpyArray, NumpyDType, Order, dense_alias
 from stridewise.frontend.numpy.storage import Inputs, Literal, Storage
 from stridewise.frontend.numpy.tracer import Array, Scalar, Traced, Tracer
+from stridewise.frontend.products import Products
 from stridewise.ir.dtypes import BOOL, DType
 from stridewise.ir.graph import Alias, Failure, Node, reachable
 from stridewise.ir.interpret import Interpreter, array_view
@@ -70,8 +71,9 @@ class Trace(abc.ABC):
     device = "cpu"
     wraps_indices = False  # Whether index arrays wrap around, where NumPy raises IndexError.
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, products: Products) -> None:
         self.session, self.graph, self.script = session, session.graph, session.script
+        self.products = products
         self.inputs = Inputs(self.graph)
         self.examples = Interpreter(_Examples(session))  # type: ignore[arg-type]
         self.outer_errstate: Any = np.geterr()

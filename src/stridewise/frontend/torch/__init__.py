@@ -17,6 +17,7 @@ from typing import Any
 
 from torch import fx
 
+from stridewise.frontend.products import Products
 from stridewise.frontend.torch import indexing, networks, pointwise, pooling, products, reductions  # noqa: F401 (rules)
 from stridewise.frontend.torch.importer import Imported, import_listing
 from stridewise.frontend.torch.listing import Listing
@@ -27,4 +28,4 @@ __all__ = ["Imported", "Listing", "import_graph", "import_listing", "record"]
 
 def import_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Imported:
     """The graph of a module for these inputs, which give each symbolic size its hint."""
-    return import_listing(record(module), inputs)
+    return import_listing(record(module), inputs, Products())

@@ -14,6 +14,7 @@ import torch
 from torch._ops import OpOverload
 
 from stridewise.frontend.composites import Term
+from stridewise.frontend.products import Products
 from stridewise.frontend.torch import library, overlap, random, views
 from stridewise.frontend.torch.extents import Extents, Measure
 from stridewise.frontend.torch.listing import (
@@ -56,12 +57,13 @@ class Imported:
     assumptions: list[Callable[[Sequence[Any]], bool]]  # What must hold of the inputs for it to be used.
 
 
-def import_listing(listing: Listing, inputs: Sequence[Any]) -> Imported:
-    return _Importer(listing, inputs).run()
+def import_listing(listing: Listing, inputs: Sequence[Any], products: Products) -> Imported:
+    return _Importer(listing, inputs, products).run()
 
 
 class _Importer:
-    def __init__(self, listing: Listing, inputs: Sequence[Any]) -> None:
+    def __init__(self, listing: Listing, inputs: Sequence[Any], products: Products) -> None:
+        self.products = products
         self.listing, self.inputs, self.extents = listing, inputs, Extents(listing, inputs)
         self.graph = Graph(self.extents.symbols if listing.symbols else None)
         self.values: list[Any] = []
@@ -191,11 +193,13 @@ class _Importer:
             return args[0]
         if any(map(_is_on_host, result if type(result) is list else [result])):
             return self._on_host(target, args, kwargs, result)
-        with contextlib.suppress(Unsupported):
+        try:
             if random.is_checkpointed(target):
                 return self._checkpointed(instruction, args, kwargs)
             if may_generate and (rule := rule_for(target)):
                 return self._apply(rule, result, bind(target, args, kwargs))
+        except Unsupported as refusal:
+            return self._call(target, args, kwargs, result, why=str(refusal))
         return self._call(target, args, kwargs, result)
 
     def _constant(self, value: Any, kind: Any) -> Any:
@@ -241,7 +245,7 @@ class _Importer:
             layouts = [self.extents.layout(meta) if type(meta) is Meta else None for meta in metas]
             if any(layout and layout.may_overlap for layout in layouts):
                 raise Unsupported
-            values = rule.lower(Site(self.graph, layouts, self.listing.device), *args)
+            values = rule.lower(Site(self.graph, layouts, self.listing.device, self.products), *args)
             tensors = list(map(self._computed, metas, values if type(result) is list else [values]))
         return tensors if type(result) is list else tensors[0]
 
@@ -259,7 +263,7 @@ class _Importer:
             return [views.as_strided(storage, self._absolute(layouts[0], storage, args[-1]))]
         if storage.value is None:
             return [Tensor(storage, layout) for layout in layouts]
-        nodes = rule.lower(Site(self.graph, layouts, self.listing.device), base.carried, *args)
+        nodes = rule.lower(Site(self.graph, layouts, self.listing.device, self.products), base.carried, *args)
         pairs = zip(layouts, nodes if type(nodes) is list else [nodes], strict=True)
         return [Tensor(storage, layout, self._fitted(node, layout)) for layout, node in pairs]
 
@@ -288,12 +292,14 @@ class _Importer:
         tensors = self._apply(rule, metas, [*bind(op, operands, kwargs), seed])
         return tensors if replays else [Opaque(state), tensors]
 
-    def _call(self, target: Any, args: Any, kwargs: Any, result: Any, deliberate: bool = False) -> Any:
+    def _call(
+        self, target: Any, args: Any, kwargs: Any, result: Any, deliberate: bool = False, why: str = ""
+    ) -> Any:
         borrows = not library.may_alias(target)
         args, kwargs = map_nested(lambda value: self._memory(value, borrows), (args, kwargs))
         many, trusted = type(result) is list, library.keeps_its_layout(target)
         count = len(result) if many else None
-        memories = library.call(self.graph, target, args, kwargs, count, deliberate=deliberate)
+        memories = library.call(self.graph, target, args, kwargs, count, deliberate=deliberate, why=why)
         if many:
             return [self._given(kind, memory, trusted) for kind, memory in zip(result, memories, strict=True)]
         return self._given(result, memories[0], trusted)

@@ -66,6 +66,7 @@ def call(
     results: int | None = None,
     impure: bool = False,
     deliberate: bool = False,
+    why: str = "",
 ) -> list[Node]:
     """Call `target` on arguments that hold memory nodes, Sizes and constants.
 
@@ -95,7 +96,7 @@ def call(
     function = _evaluate(f"lambda {bound}: lambda {', '.join(operands.values())}: ({body})")(*constants)
     name = str(target) if isinstance(target, OpOverload) else getattr(target, "__name__", repr(target))
     deliberate |= is_deliberate(args[1] if name == "with_effects" else target)
-    callee = Callee(name, function, deliberate)
+    callee = Callee(name, function, deliberate, why)
     return graph.call(callee, list(operands), 1 if results is None else results, impure or is_impure(target))
 
 

@@ -1,4 +1,4 @@
-"""Matrix products on a CPU: generated, with their epilogues, wherever that beats PyTorch's library."""
+"""Matrix products: generated, with their epilogues, wherever that beats PyTorch's library."""
 
 from __future__ import annotations
 
@@ -8,14 +8,10 @@ from typing import Any
 import torch
 
 from stridewise import targets
-from stridewise.frontend import composites
 from stridewise.frontend.composites import Term
+from stridewise.frontend.products import Library, matrix_product
 from stridewise.frontend.torch.rules import Site, Unsupported, rule
 from stridewise.frontend.torch.values import Tensor
-from stridewise.ir.dtypes import F32
-from stridewise.ir.sizes import hint
-
-_MIN_DOT_DEPTH = 128  # A shorter dot product spends its time adding up the lanes.
 
 
 @functools.cache
@@ -25,20 +21,12 @@ def _library_is_narrow() -> bool:
     return is_zen and bool(torch.backends.mkl.is_available())  # type: ignore[no-untyped-call]
 
 
-def _beats_library(a: Tensor, b: Tensor) -> bool:
-    long_enough = b.layout.strides[-1] == b.dtype.size or hint(b.shape[-2]) >= _MIN_DOT_DEPTH
-    few = composites.FEW_ROWS // (
-        2 if a.dtype.is_half else 1
-    )  # The library multiplies 16-bit floats as they are.
-    return (a.dtype is F32 and long_enough and _library_is_narrow()) or a.shape[-2] <= few
-
-
 @rule("mm bmm")
 def product(site: Site, a: Tensor, b: Tensor) -> Term:
-    on_cpu = site.device.type == "cpu"
-    if not (on_cpu and composites.can_stream_weights(a.layout, b.layout) and _beats_library(a, b)):
-        raise Unsupported
-    return Term(site.graph, composites.matrix_product(site.graph, a.node, b.node, b.layout))
+    library = Library(site.device.type != "cpu", _library_is_narrow())
+    if why := site.products.refusal(a.layout, b.layout, library):
+        raise Unsupported(why)
+    return Term(site.graph, matrix_product(site.graph, a.node, b.node, b.layout, site.products.on_cpu))
 
 
 @rule("addmm baddbmm")

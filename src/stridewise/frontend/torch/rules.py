@@ -15,6 +15,7 @@ import torch
 from torch._ops import OpOverload
 
 from stridewise.frontend.composites import Axes, Term
+from stridewise.frontend.products import Products
 from stridewise.frontend.torch.values import Tensor
 from stridewise.ir.dtypes import BOOL, F32, DType
 from stridewise.ir.graph import Graph
@@ -24,7 +25,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Unsupported(Exception):
-    """Leaves this use of an op to PyTorch."""
+    """Leaves this use of an op to PyTorch. Its message, if any, tells the user why."""
 
 
 class Rule(NamedTuple):
@@ -68,8 +69,10 @@ def wide(dtype: DType) -> DType:
 class Site:
     """One use of an op. `dtype` and `shape` are those of its first result."""
 
-    def __init__(self, graph: Graph, results: Sequence[Layout | None], device: torch.device) -> None:
-        self.graph, self.results, self.device = graph, results, device
+    def __init__(
+        self, graph: Graph, results: Sequence[Layout | None], device: torch.device, products: Products
+    ) -> None:
+        self.graph, self.results, self.device, self.products = graph, results, device, products
         self.layout = next(layout for layout in results if layout)
         self.dtype, self.shape = self.layout.dtype, self.layout.shape
 

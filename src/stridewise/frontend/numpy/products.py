@@ -1,0 +1,53 @@
+"""NumPy's matrix products. They are costly, so a rule gives their result without running them."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from stridewise.frontend import composites
+from stridewise.frontend.numpy import geometry
+from stridewise.frontend.numpy.geometry import Unsupported
+from stridewise.frontend.numpy.library_calls import as_kind, emit_call
+from stridewise.frontend.numpy.operands import asarray
+from stridewise.frontend.numpy.trace import Trace, rule
+from stridewise.frontend.products import Library, matrix_product
+from stridewise.ir import dtypes
+from stridewise.ir.dtypes import BOOL
+from stridewise.ir.graph import Callee
+
+
+def _product(function: Any, trace: Trace, a: Any, b: Any, /, *args: Any, **options: Any) -> Any:
+    x, y = asarray(trace, a), asarray(trace, b)
+    ranks = sorted((x.ndim, y.ndim))
+    if args or options or not ranks[0] or (function is not np.matmul and ranks[1] > 2):
+        raise Unsupported("its product is not a plain matrix product")
+    if x.dtype.hasobject or y.dtype.hasobject or x.shape[-1] != y.shape[-min(y.ndim, 2)]:
+        raise Unsupported("its matrices do not match")
+    expected = geometry.forecast(function, geometry.pattern_of(x.alias), geometry.pattern_of(y.alias))
+    graph, kind = trace.graph, dtypes.from_numpy(expected.dtype)
+    if expected.is_scalar and kind and kind is not BOOL:
+        factors = (composites.widen(graph, graph.cast(z.read(), kind)) for z in (x, y))
+        return trace.scalar(graph.cast(graph.reduce("add", graph.apply("mul", *factors), (0,)), kind))
+    columns = y.shape[-1:] if y.ndim > 1 else ()
+    shape = (*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), *x.shape[-2:-1], *columns)
+    why = "kernels do not compute in its type"
+    if kind and x.dtype == y.dtype == expected.dtype:
+        rank = max(x.ndim, y.ndim, 2)
+        left, right = (z[(None,) * (rank - z.ndim)] for z in (x, y if y.ndim > 1 else y[:, None]))
+        layouts = geometry.layout_of(left.alias), geometry.layout_of(right.alias)
+        library = Library(on_gpu=trace.array_type is not np.ndarray, has_halves=False)
+        if not (why := trace.products.refusal(*layouts, library)):
+            product = matrix_product(graph, left.read(), right.read(), layouts[1], trace.products.on_cpu)
+            return trace.new(graph.reshape(graph.cast(product, kind), shape), expected.order)
+    multiply, as_array = trace.runnable(function), trace.as_array
+    callee = Callee(function.__name__, lambda left, right: (as_array(multiply(left, right)),), True, why)
+    alias = geometry.dense_alias(expected.dtype, shape, expected.order)
+    (storage,) = emit_call(trace, callee, [x.memory(), y.memory()], [alias])
+    return as_kind(trace, storage, np.generic if expected.is_scalar else np.ndarray)
+
+
+rule(np.matmul)(functools.partial(_product, np.matmul))
+rule(np.dot, np.ndarray.dot)(functools.partial(_product, np.dot))

@@ -1,0 +1,73 @@
+"""Reads a group as matrix products and their epilogue, for every target's product template."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from stridewise.fusion.groups import Group
+from stridewise.fusion.nest import Access, Buffer, Kind, Nest, Terms, axes_of, factors_of
+from stridewise.ir.graph import Node
+from stridewise.ir.index import Axis
+from stridewise.ir.sizes import hint
+
+
+class Factors(NamedTuple):
+    """Two loads, whose addresses are affine along `depth` and the group's row and column."""
+
+    left: Node
+    right: Node
+    depth: Axis
+
+
+class ProductGroup(NamedTuple):
+    """In `epilogue` each product is a load, a key of `products`, from a buffer that the template stands in
+    for. Only left factors move along `row`, and only right ones along `column`; a lone row or column has
+    no axis. The two are the last axes of every nest, after those of the batch."""
+
+    epilogue: Group
+    products: dict[Node, Factors]
+    row: Axis | None
+    column: Axis | None
+
+
+def find_products(terms: Terms, group: Group) -> ProductGroup | None:
+    """None if the group has no product, or one that must be an ordinary reduction."""
+    found = {nest: _factors(nest) for nest in group.nests if nest.is_product}
+    roles = {_roles(nest, factors) for nest, factors in found.items() if factors}
+    if not all(found.values()) or len(roles) != 1:
+        return None
+    ((row, column),) = roles
+    axes = sorted(group.nests[0].axes, key=lambda axis: (axis is column, axis is row))
+    outer = tuple(axis for axis in axes if axis in group.outer)
+    products, nests = {}, []
+    for nest in group.nests:
+        if (factors := found.get(nest)) and nest.target:
+            tile = Access(Buffer(nest.node, temporary=True), nest.target.address)
+            nest = Nest(
+                nest.node, Kind.STORE, outer, terms.load(nest.value.dtype, tile, terms.true), nest.target
+            )
+            products[nest.value] = factors
+        nests.append(replace(nest, axes=outer))
+    return ProductGroup(Group(tuple(nests), group.outer), products, row, column)
+
+
+def stride_of(load: Node, axis: Axis | None) -> int:
+    stride: int = load.attr.address.terms.get(axis, 0)
+    return stride
+
+
+def _factors(nest: Nest) -> Factors | None:
+    loads = factors_of(nest.value)
+    return Factors(loads[0], loads[1], *nest.folded) if loads and len(nest.folded) == 1 else None
+
+
+def _roles(nest: Nest, factors: Factors) -> tuple[Axis | None, Axis | None]:
+    """For each factor, the longest axis along which only it moves."""
+
+    def own_axis(load: Node, other: Node) -> Axis | None:
+        shared = (factors.depth, *axes_of(other.attr.address))
+        own = [axis for axis in nest.axes if stride_of(load, axis) and axis not in shared]
+        return max(own, key=lambda axis: hint(axis.extent), default=None)
+
+    return own_axis(factors.left, factors.right), own_axis(factors.right, factors.left)

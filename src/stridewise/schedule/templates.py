@@ -1,0 +1,31 @@
+"""Picks the template that schedules a group."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from stridewise.fusion.groups import Group
+from stridewise.fusion.nest import Buffer, Terms
+from stridewise.schedule.build import Assembler, Launch
+from stridewise.schedule.canonical import canonicalise
+from stridewise.schedule.gpu_outline import GpuOutline
+from stridewise.schedule.outline import Outline
+from stridewise.schedule.product import assemble_products
+from stridewise.targets import Target
+
+
+def schedule(terms: Terms, group: Group, escaping: Collection[Buffer], target: Target, tma: str) -> Launch:
+    """Schedule a group, after those that it reads from. Temporaries that don't escape stay on chip.
+
+    TMA has not been timed against ordinary loads, so "auto" does not choose it.
+    """
+    group, gpu = canonicalise(terms, group), target.gpu
+    if not gpu:
+        return (
+            assemble_products(terms, group, escaping, target) or Assembler(Outline(group, escaping)).launch()
+        )
+    launch = Assembler(GpuOutline(group, escaping, gpu, gpu.has_tma and tma == "always")).launch()
+    if launch.maps:
+        return replace(launch, fallback=Assembler(GpuOutline(group, escaping, gpu, False)).launch())
+    return launch
