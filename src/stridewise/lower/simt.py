@@ -32,10 +32,12 @@ _IN_FLIGHT = 8  # Loads of a transposed tile that a thread issues before it need
 class SimtLowering(Lowering):
     def __init__(self, name: str, schedule: Schedule, target: Target) -> None:
         super().__init__(Builder(name, (), target), schedule, target)
-        assert schedule.team
+        assert schedule.team and target.gpu
         self.builder.function.words = sum(term.op == "parameter" for term in schedule.terms)
         self.builder.function.tensor_maps = schedule.team.tensor_maps
-        self.team = Team(self.builder, self.value(schedule.team.width), schedule.team.cluster)
+        self.team = Team(
+            self.builder, self.value(schedule.team.width), schedule.team.cluster, target.gpu.warp
+        )
         self.value.identity = {"task": self.team.task, "worker": self.team.number, "rank": self.team.rank}
         with self.builder.when(self.team.task >= self.value(schedule.team.tasks)):
             self.builder.leave()

@@ -6,18 +6,18 @@ from stridewise.ir.dtypes import BOOL, I32, I64, SIGNED, U8
 from stridewise.ir.kernel import Builder, Memory, Operand, Space, Value, Variable
 from stridewise.lower import math
 from stridewise.lower.folds import only_live
-from stridewise.schedule.teams import WARP
+from stridewise.schedule.tree import TEAM_HEADER
 
 _SLOTS = Memory(Space.SHARED, 8)
-_CLUSTER_SLOT = 8 * WARP  # In the header of shared memory, after a slot for each warp.
+_CLUSTER_SLOT = TEAM_HEADER - 8  # In the header of shared memory, after a slot for each warp.
 
 
 class Team:
     """`member` is this thread's place in its team, `number` the team's in its block, and `rank` the
     block's in its cluster."""
 
-    def __init__(self, builder: Builder, width: Value, cluster: int) -> None:
-        self.builder, self.width, self.cluster = builder, width, cluster
+    def __init__(self, builder: Builder, width: Value, cluster: int, warp: int) -> None:
+        self.builder, self.width, self.cluster, self.warp = builder, width, cluster, warp
         thread, threads, block = (
             builder.emit("special", (), I64, 1, name) for name in ("thread", "threads", "block")
         )
@@ -26,13 +26,14 @@ class Team:
         self.rank = block & cluster - 1
         self.task = (block >> cluster.bit_length() - 1) * (threads >> shift) + self.number
         self.leads = (self.member | self.rank).eq(0)
-        self._in_warp = builder.op("min", width, WARP)
-        self._lanes = ((builder.value(1) << self._in_warp) - 1 << (thread & WARP - 1 & -width)).cast(I32)
+        self._in_warp = builder.op("min", width, warp)
+        ones = (builder.value(2) << self._in_warp - 1) - 1
+        self._lanes = (ones << (thread & warp - 1 & -width)).cast(SIGNED[warp // 8])
 
     def sync(self) -> None:
         """Wait for this block's part of the team, and see its stores."""
         builder = self.builder
-        with builder.when(self.width > WARP):
+        with builder.when(self.width > self.warp):
             builder.effect("sync_block")
         with builder.otherwise():
             builder.effect("sync_lanes", (self._lanes,))
@@ -40,10 +41,10 @@ class Team:
     def _warp_totals(self, total: Value) -> Value:
         """In a team of n warps, thread t gets the total of warp t % n."""
         builder, zero = self.builder, self.builder.value(0)
-        with builder.when((self.member & WARP - 1).eq(0)):
-            builder.store(_word(total), zero, self.member // WARP * 8, memory=_SLOTS)
+        with builder.when((self.member & self.warp - 1).eq(0)):
+            builder.store(_word(total), zero, self.member // self.warp * 8, memory=_SLOTS)
         builder.effect("sync_block")
-        share = builder.load(I64, zero, (self.member & self.width // WARP - 1) * 8, memory=_SLOTS)
+        share = builder.load(I64, zero, (self.member & self.width // self.warp - 1) * 8, memory=_SLOTS)
         builder.effect("sync_block")
         return _from_word(share, total)
 
@@ -57,11 +58,11 @@ class Team:
             prefix.set((self.member & distance.get()).ne(0).select(math.apply(combiner, other, mine), mine))
             total.set(math.apply(combiner, total.get(), other))
             distance.set(distance.get() * 2)
-        with builder.when(self.width > WARP):
-            warps, share = self.width // WARP, self._warp_totals(total.get())
-            earlier = only_live(combiner, share, self.member & warps - 1 < self.member // WARP)
+        with builder.when(self.width > self.warp):
+            warps, share = self.width // self.warp, self._warp_totals(total.get())
+            earlier = only_live(combiner, share, self.member & warps - 1 < self.member // self.warp)
             after = math.apply(combiner, self._butterfly(combiner, earlier, warps), prefix.get())
-            prefix.set((self.member < WARP).select(prefix.get(), after))
+            prefix.set((self.member < self.warp).select(prefix.get(), after))
             total.set(self._butterfly(combiner, share, warps))
         return prefix.get(), total.get()
 
@@ -69,8 +70,8 @@ class Team:
         """Every thread gets the fold of all their values, in an order that the team's size fixes."""
         builder = self.builder
         total = Variable(self._butterfly(combiner, value, self._in_warp))
-        with builder.when(self.width > WARP):
-            total.set(self._butterfly(combiner, self._warp_totals(total.get()), self.width // WARP))
+        with builder.when(self.width > self.warp):
+            total.set(self._butterfly(combiner, self._warp_totals(total.get()), self.width // self.warp))
         if self.cluster > 1:
             with builder.when(self.member.eq(0)):
                 builder.store(_word(total.get()), builder.value(0), _CLUSTER_SLOT, memory=_SLOTS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection
 
 from stridewise.fusion.groups import Group
@@ -19,6 +20,7 @@ from stridewise.schedule.tree import TEAM_HEADER
 from stridewise.targets import Gpu
 
 _VECTOR_BYTES = 16
+_SHORT_ROW = 1024  # Elements that are too few to slice, however much is kept of each.
 _PADDING = 256  # Bytes that each piece of scratch may lose to alignment.
 
 
@@ -43,6 +45,12 @@ class GpuOutline(Outline):
     def _contiguous_axis(self, load: Node, lane: Axis) -> Axis | None:
         plain = all(nest.kind is not Kind.PARTIAL for nest in self.group.nests)
         return super()._contiguous_axis(load, lane) if self.lane and plain and not self._has_inner else None
+
+    def _choose_transposed(self) -> tuple[Axis | None, dict[Node, Axis]]:
+        """The loads whose tiles don't fit in shared memory are gathered."""
+        axis, staged = super()._choose_transposed()
+        totals = itertools.accumulate(teams.TILE * teams.tile_pitch(load.dtype.size) for load in staged)
+        return axis, dict(itertools.islice(staged.items(), sum(total <= self._room for total in totals)))
 
     @property
     def _has_inner(self) -> bool:
@@ -73,7 +81,7 @@ class GpuOutline(Outline):
         ):
             return 1
         if self.transposed or (self.bulk and self.lane):
-            return teams.WARP
+            return teams.TILE if self.transposed else self.gpu.warp
         longest = max(map(length_of, looped), key=hint)
         width: int = sizes.call(teams.team_width, longest, lanes, not self.lane)
         return width
@@ -99,7 +107,7 @@ class GpuOutline(Outline):
         plain = all(nest.kind in (Kind.STORE, Kind.REDUCE, Kind.CHECK) for nest in self.group.nests)
         if len(inner) == 1 and plain and not (self.lane or self.bulk):
             (row,), needed = inner, self._bytes(self.carried | reread)
-            if teams.cluster_size(hint(needed), self.gpu.max_cluster) > 1 and row.extent > 4 * teams.WARP * 8:
+            if teams.cluster_size(hint(needed), self.gpu.max_cluster) > 1 and row.extent > _SHORT_ROW:
                 self.cluster, self.sliced = teams.cluster_size(hint(needed), self.gpu.max_cluster), row
                 self.slice = ceil_div(row.extent, self.cluster * 8) * 8
         if self.lane or (not self.bulk and self._bytes(self.carried) > self._room):

@@ -13,7 +13,10 @@ from stridewise.ir.sizes import ceil_div
 from stridewise.schedule.tiles import FOLDED, LANE, TRANSPOSED
 from stridewise.schedule.tree import TEAM_HEADER
 
-WARP = 32
+TILE = 32
+"""The side of a transposed tile, and the width of its team: one thread for each bank of shared memory."""
+WARP = TILE
+_BANK = 4  # Bytes.
 _BLOCK = 256
 _MAX_TEAM = 512  # More would leave each thread too few registers.
 _STEPS = 4  # Vectors for each thread: enough bytes in flight, and enough work to pay for a task's setup.
@@ -40,6 +43,11 @@ def team_width(length: int, lanes: int, is_row: bool) -> int:
     return min(_power_of_two(max(vectors // _STEPS, min(vectors, 8))), _MAX_TEAM)
 
 
+def tile_pitch(size: int) -> int:
+    """The bytes from row to row of a transposed tile, which put a column's elements in different banks."""
+    return TILE * size + max(size, _BANK)
+
+
 def cluster_size(row_bytes: int, most: int) -> int:
     return min(_power_of_two(ceil_div(row_bytes, _SLICE_BYTES)), most)
 
@@ -53,7 +61,7 @@ def team_tiles(
     transposed = any(role & TRANSPOSED for role in roles)
     for number, (extent, role) in reversed(list(enumerate(axes))):
         if transposed:
-            tiles[number] = min(extent, WARP if role & (LANE | TRANSPOSED) else 1)
+            tiles[number] = min(extent, TILE if role & (LANE | TRANSPOSED) else 1)
         elif role & LANE or not (has_inner or role & FOLDED):
             tiles[number] = min(extent, max(points, 1))
             points //= max(tiles[number], step if role & LANE else 1)
@@ -66,8 +74,9 @@ def team_tiles(
     return (*(tiles[k] for k in range(len(axes))), *(ceil_div(n, tiles[k]) for k, n in enumerate(extents)))
 
 
-def pack(tasks: int, width: int, scratch: int, limit: int) -> tuple[int, int, int]:
+def pack(tasks: int, width: int, scratch: int, limit: int, warp: int = 32) -> tuple[int, int, int]:
     """The blocks of a launch, and the threads and shared bytes of each."""
-    teams = 1 if width > WARP else min(_BLOCK // width, max(_SLICE_BYTES // max(scratch, 1), 1), tasks)
+    room = min(_SLICE_BYTES, limit - TEAM_HEADER)
+    teams = 1 if width > warp else min(_BLOCK // width, max(room // max(scratch, 1), 1), tasks)
     assert TEAM_HEADER + teams * scratch <= limit
     return ceil_div(tasks, teams), teams * width, TEAM_HEADER + teams * scratch

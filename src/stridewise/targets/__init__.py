@@ -18,6 +18,7 @@ class Gpu:
     max_cluster: int
     has_warpgroups: bool = False  # Four warps multiply together, from shared memory.
     matrix_dtypes: tuple[DType, ...] = ()  # Of the factors that a generated product takes.
+    warp: int = 32  # The threads that can exchange registers.
 
 
 @dataclass(frozen=True, slots=True)
