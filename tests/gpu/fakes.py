@@ -69,7 +69,7 @@ class Bindings:
         return bindings.CUdevice(ordinal)
 
     def _cuDeviceGetAttribute(self, attribute, device):
-        known = {"MAJOR": self.capability[0], "MINOR": self.capability[1], "OPTIN": 227 << 10}
+        known = {"MAJOR": self.capability[0], "MINOR": self.capability[1], "OPTIN": 227 << 10, "COUNT": 2}
         return known[attribute.name.rpartition("_")[2]]
 
     def _cuDevicePrimaryCtxRetain(self, device):
