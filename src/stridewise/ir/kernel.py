@@ -177,6 +177,7 @@ class Function:
     cold: bool = False  # Seldom run, so compile it quickly rather than well.
     words: int = 0  # A GPU kernel takes this many 64-bit parameters by value, and then its tensor maps.
     tensor_maps: int = 0
+    registers: int = 128  # For each thread. A multiprocessor has this many for the widest team, of 512.
 
 
 class Variable:

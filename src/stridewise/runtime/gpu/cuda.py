@@ -87,6 +87,7 @@ class CudaDriver(Driver):
         self._name, self._device = f"cuda:{ordinal}", _call("cuDeviceGet", ordinal)
         self._capability = tuple(self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         self.target = targets.for_compute_capability(*self._capability)  # The name of the best for it.
+        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         self._context = _call("cuDevicePrimaryCtxRetain", self._device)
         self.context = int(self._context)
         self.entries = Entries(**{entry: _address_of(symbol) for entry, symbol in _SYMBOLS.items()})

@@ -43,6 +43,7 @@ class Driver(abc.ABC):
 
     entries: Entries
     context: int  # What must be current during a launch.
+    multiprocessors = 4  # A persistent kernel has a block for each. Any number gives the same result.
 
     @abc.abstractmethod
     def load(self, code: bytes, target: Target) -> tuple[int, Any]:
