@@ -7,7 +7,7 @@ import struct
 import numpy as np
 import pytest
 
-from stridewise.emulator import EmulatorError, Module, Region
+from stridewise.emulator import EmulatorError, Module, Region, encode_tensor_map
 
 _FRAME = """
 .version 8.7
@@ -15,7 +15,7 @@ _FRAME = """
 .address_size 64
 .extern .shared .align 1024 .b8 pool[];
 {declarations}
-.visible .entry kernel(.param .b64 x, .param .b64 y, .param .align 64 .b8 maps[256])
+.visible .entry kernel(.param .b64 x, .param .b64 y, .param .align 64 .b8 maps[256]) {directives}
 {{
     .reg .pred %p<8>;
     .reg .b16 %h<8>;
@@ -38,12 +38,26 @@ _FRAME = """
     ret;
 }}
 """
+DATA_TYPES = {"uint8": 0, "uint16": 1, "int32": 3, "float32": 7, "float64": 8}
+LOAD = "shared::cluster.global.tile.mbarrier::complete_tx::bytes"
 
 
-def kernel(body: str, declarations: str = "") -> str:
+def encode(array, box, swizzle=0, fill=0):
+    dims, strides, mode = array.shape[::-1], array.strides[-2::-1], (0, 32, 64, 128).index(swizzle)
+    data_type = DATA_TYPES[array.dtype.name]
+    return encode_tensor_map(
+        data_type, array.ctypes.data, dims, strides, box[::-1], [1] * len(box), 0, mode, 0, fill
+    )
+
+
+def registers(prefix, count, first=0):
+    return "{" + ", ".join(f"%{prefix}{first + k}" for k in range(count)) + "}"
+
+
+def kernel(body: str, declarations: str = "", directives: str = "") -> str:
     """In the body, %t is the thread's index in its block and %p0 says that it is 0. %x, %y and %slot
     are the addresses of the thread's own word of the input, the output and shared memory."""
-    return _FRAME.format(body=body, declarations=declarations)
+    return _FRAME.format(body=body, declarations=declarations, directives=directives)
 
 
 def region(array, name, **options):

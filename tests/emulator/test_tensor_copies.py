@@ -11,18 +11,7 @@ import pytest
 from stridewise.emulator import EmulatorError, Kind, encode_tensor_map
 from stridewise.targets.tensor_map import broken_rules
 
-from .kernels import aligned, kernel, launch, planted, raises, run
-
-DATA_TYPES = {"uint8": 0, "uint16": 1, "int32": 3, "float32": 7, "float64": 8}
-LOAD = "shared::cluster.global.tile.mbarrier::complete_tx::bytes"
-
-
-def encode(array, box, swizzle=0, fill=0):
-    dims, strides, mode = array.shape[::-1], array.strides[-2::-1], (0, 32, 64, 128).index(swizzle)
-    data_type = DATA_TYPES[array.dtype.name]
-    return encode_tensor_map(
-        data_type, array.ctypes.data, dims, strides, box[::-1], [1] * len(box), 0, mode, 0, fill
-    )
+from .kernels import DATA_TYPES, LOAD, aligned, encode, kernel, launch, planted, raises, run
 
 
 def shared_image(view, owner, box, corner, swizzle=0, fill=0, offset=0):

@@ -30,6 +30,8 @@ class Barriers:
         self._quorum[barriers] = quorum
         self._arrived += np.bincount(barriers, minlength=len(self._arrived))
         if np.any(quorum):
+            whole = np.equal(quorum % self._batch.launch.warp, 0)
+            require(whole, threads, Kind.BARRIER, "a barrier's count must be a whole number of warps")
             fits = (self._arrived <= self._quorum)[barriers]
             require(fits, threads, Kind.BARRIER, "more threads arrive than the barrier's count")
         if release:

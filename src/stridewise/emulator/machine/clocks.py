@@ -12,7 +12,6 @@ import numpy as np
 from stridewise.emulator.faults import Array
 from stridewise.emulator.machine.launch import MEMBER_BITS, Batch, member_of
 
-MBARRIERS = 32  # In one block.
 _AGENT_BITS = 40
 
 
@@ -32,7 +31,7 @@ def run_starts(values: Array) -> Array:
 class Clocks:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        self._members = batch.members + batch.launch.cluster * MBARRIERS
+        self._members = batch.agents
         self._rows = self.table(1)
         self._row = np.zeros(batch.size, np.intp)
         self.now = 1  # So a stamp of 0, for no access, precedes everything.

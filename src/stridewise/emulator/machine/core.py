@@ -21,6 +21,8 @@ from stridewise.emulator.machine.memory import POISON, GlobalMemory, LocalMemory
 from stridewise.emulator.machine.program import Block, Program, Register
 from stridewise.emulator.machine.shared import SharedMemory
 from stridewise.emulator.machine.tensor_copies import TensorCopies
+from stridewise.emulator.machine.thread_copies import ThreadCopies
+from stridewise.emulator.machine.warpgroups import Warpgroups
 from stridewise.emulator.machine.warps import Warps
 
 # A batch is large enough to amortise NumPy's cost per call, and small enough to stay in cache.
@@ -108,6 +110,25 @@ class Machine:
     def copies(self) -> TensorCopies:
         return TensorCopies(self.batch, self.memory, self.shared, self.mbarriers, self.statistics)
 
+    @cached_property
+    def thread_copies(self) -> ThreadCopies:
+        return ThreadCopies(self)
+
+    @cached_property
+    def warpgroups(self) -> Warpgroups:
+        return Warpgroups(self.batch, self.warps, self.shared)
+
+    def load_global(self, threads: Array, addresses: Array, width: int, coherent: bool = True) -> Array:
+        data = self.memory.load(threads, addresses, width)
+        self.statistics.global_loads[width] += len(threads)
+        self.races.load(self.clocks, threads, addresses, width, coherent)
+        return data
+
+    def store_global(self, threads: Array, addresses: Array, data: Array) -> None:
+        self.statistics.global_stores[data.itemsize] += len(threads)
+        self.memory.store(threads, addresses, data)
+        self.races.store(self.clocks, threads, addresses, data.itemsize)
+
     def register(self, register: Register) -> Array:
         if register not in self.registers:
             # Compilers copy undefined registers about, so reading one is no fault; it just holds junk.
@@ -120,7 +141,7 @@ class Machine:
         for ended in self.run(program, np.flatnonzero(self.batch.alive)):
             self.batch.alive[ended] = False
         try:
-            for unit in ("mbarriers", "copies", "shared"):
+            for unit in ("mbarriers", "copies", "thread_copies", "warpgroups", "shared"):
                 if unit in vars(self):
                     getattr(self, unit).check_exit()
         except Fault as fault:
@@ -169,6 +190,7 @@ class Machine:
     def _execute(self, block: Block, group: Group) -> None:
         try:
             for step, expired in zip(block.steps, block.expired, strict=True):
+                self.batch.source = step.source
                 step.run(group)
                 for register in expired:
                     del group[register]

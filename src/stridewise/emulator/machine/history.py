@@ -57,6 +57,9 @@ class History:
         for reads in (self._low_reads, self._high_reads):
             if self._check(clocks, threads, cells, reads, "write", "read").any():
                 reads[cells] = 0
+        self.attribute(clocks, cells, agents)
+
+    def attribute(self, clocks: Clocks, cells: Array, agents: Array) -> None:
         self._writes[cells] = clocks.stamp(agents).repeat(len(cells) // len(agents))
 
     def _check(

@@ -9,8 +9,8 @@ from __future__ import annotations
 import numpy as np
 
 from stridewise.emulator.faults import Array, Fault, Kind, require
-from stridewise.emulator.machine.clocks import MBARRIERS, Clocks
-from stridewise.emulator.machine.launch import Batch, member_of
+from stridewise.emulator.machine.clocks import Clocks
+from stridewise.emulator.machine.launch import MBARRIERS, Batch, member_of
 from stridewise.emulator.machine.shared import SharedMemory
 
 _LIMIT = 1 << 20  # Of arrivals, and of bytes in flight.
@@ -63,10 +63,16 @@ class MBarriers:
     def blocks(self, barriers: Array) -> Array:
         return barriers // MBARRIERS
 
-    def agents(self, barriers: Array) -> Array:
-        clusters, in_cluster = np.divmod(barriers, self._batch.launch.cluster * MBARRIERS)
-        agents: Array = self._batch.agent[clusters * self._batch.members] + self._batch.members + in_cluster
-        return agents
+    def agents(self, barriers: Array, bulk: bool = True) -> Array:
+        batch = self._batch
+        clusters, in_cluster = np.divmod(barriers, batch.signals)
+        agents: Array = batch.agent[clusters * batch.members] + batch.members + in_cluster
+        return agents if bulk else agents + batch.signals
+
+    def publish(self, barriers: Array, bulk: bool = True) -> None:
+        """Whoever waits for the current phase will follow the copies so far."""
+        self._awaited[barriers] = True
+        self._gathering[barriers, member_of(self.agents(barriers, bulk))] = self._clocks.tick()
 
     def expect(self, threads: Array, barriers: Array, size: Array) -> None:
         np.add.at(self._expected, barriers, size.astype(np.int64))
@@ -93,8 +99,7 @@ class MBarriers:
         surplus = f"the phase had all the bytes that it expected before this copy of {size} more"
         require(~self._unseen[barriers], threads, Kind.TRANSACTION_COUNT, surplus)
         np.add.at(self._copied, barriers, size)
-        self._awaited[barriers] = True
-        self._gathering[barriers, member_of(self.agents(barriers))] = self._clocks.tick()
+        self.publish(barriers)
         self._advance(barriers)
 
     def is_open(self, barriers: Array, parity: Array) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -28,6 +28,8 @@ class Step(NamedTuple):
     source: str  # Where it came from, for messages.
     reads: Sequence[Register]
     writes: Sequence[Register]
+    in_flight: Sequence[Register] = ()  # Those that it goes on using until a wait.
+    is_move: bool = False  # From one register to another.
 
 
 class Gate(NamedTuple):
@@ -60,7 +62,10 @@ class Program:
         self.blocks = _loops_first(_reverse_postorder(entry))
         lasting = {register for block in self.blocks for register in _imports(block)}
         self.lasting_registers = len(lasting)
+        watched = _watched([step for block in self.blocks for step in block.steps])
         for priority, block in enumerate(self.blocks):
+            if watched:
+                block.steps = [_watching(step, watched) for step in block.steps]
             last_use = {r: k for k, step in enumerate(block.steps) for r in (*step.reads, *step.writes)}
             block.priority = priority
             block.exports = {register for step in block.steps for register in step.writes} & lasting
@@ -68,6 +73,30 @@ class Program:
             for register, position in last_use.items():
                 if register not in lasting and register is not block.condition:
                     block.expired[position].append(register)
+
+
+def _watched(steps: Sequence[Step]) -> set[Register]:
+    """The registers that may be in flight, under any of the names that moves give them."""
+    found = {register for step in steps for register in step.in_flight}
+    moves = [{*step.reads, *step.writes} for step in steps if step.is_move]
+    while linked := [move for move in moves if len(move & found) == 1 < len(move)]:
+        found.update(*linked)
+    return found
+
+
+def _watching(step: Step, watched: Set[Register]) -> Step:
+    """The step, made to report its use of watched registers."""
+    used = {*step.reads, *step.writes}.intersection(watched).difference(step.in_flight)
+
+    def run(group: Group) -> None:
+        if step.is_move:
+            group.machine.warpgroups.rename(group.threads, step.reads[0], step.writes[0])
+        else:
+            for register in used:
+                group.machine.warpgroups.touch(group.threads, register)
+        step.run(group)
+
+    return step._replace(run=run) if used else step
 
 
 def _imports(block: Block) -> set[Register]:

@@ -18,6 +18,12 @@ _BANK_BYTES = 4
 _BANKS = 32
 
 
+def swizzled(addresses: Array, span: Array | int) -> Array:
+    """Each line of 128 bytes permutes the 16-byte chunks of a span by its own number."""
+    permuted: Array = addresses ^ (addresses >> 7 & span // 16 - 1) << 4
+    return permuted
+
+
 class SharedMemory:
     def __init__(self, batch: Batch, clocks: Clocks, statistics: Statistics) -> None:
         self._batch, self._clocks, self._statistics = batch, clocks, statistics
@@ -25,7 +31,7 @@ class SharedMemory:
         self.pitch = max(-(-len(self._window) // 16), 1) * 16
         self.bytes = np.full(batch.blocks * self.pitch, POISON, np.uint8)
         self._history = History(len(self.bytes), Kind.RACE, self._describe)
-        self._loans = np.zeros(len(self.bytes) // 16, np.int16)  # Unfinished copies out of each 16 bytes.
+        self._loans = np.zeros(len(self.bytes) // 16, np.int16)  # Unfinished reads of each 16 bytes.
         self._fences: list[tuple[int, Array]] = []  # When, and which threads.
         self._visits = clocks.table(batch.blocks)  # The last access to each block from the others.
 
@@ -54,10 +60,10 @@ class SharedMemory:
         self._history.record_reads(self._clocks, *self.check_readable(threads, places, width))
         return self.bytes.view(UNITS[width])[units(places, width)]
 
-    def store(self, threads: Array, places: Array, data: Array) -> None:
+    def store(self, threads: Array, places: Array, data: Array, agents: Array | None = None) -> None:
         width = data.itemsize
         self._count_conflicts(threads, places, width)
-        self.claim(threads, places, width, self._batch.agent[threads])
+        self.claim(threads, places, width, self._batch.agent[threads] if agents is None else agents)
         memory, index = self.bytes.view(data.dtype), units(places, width)
         memory[index] = data
         kept = memory[index].view(np.uint8) == data.view(np.uint8)
@@ -75,11 +81,17 @@ class SharedMemory:
             self._loans[places >> 4] == 0,
             threads,
             Kind.MISSING_WAIT,
-            lambda k: f"write to {self._describe(places[k])} while a bulk store may still be reading it",
+            lambda k: (
+                f"write to {self._describe(places[k])} that a bulk store or a multiply may still be reading"
+            ),
         )
         writers, cells = self._history.cells(threads, places, width)
         self._history.check_writes(self._clocks, writers, cells, "write")
         self._history.overwrite(self._clocks, writers, cells, agents)
+
+    def attribute(self, places: Array, width: int, agents: Array) -> None:
+        """Record that agents have just finished writes that were claimed earlier."""
+        self._history.attribute(self._clocks, self._history.cells(agents, places, width)[1], agents)
 
     def check_readable(self, threads: Array, places: Array, width: int) -> tuple[Array, Array]:
         """Returns the cells of the accesses, with their threads."""
@@ -101,35 +113,40 @@ class SharedMemory:
         fenced[threads] = True
         self._fences.append((self._clocks.tick(), fenced))
 
-    def check_async_access(self, threads: Array, places: Array) -> None:
-        """Each ordinary write must be followed by its own thread's fence, and that by this access."""
-        threads, cells = self._history.cells(threads, places, 16)
-        stamps = self._history.check_writes(self._clocks, threads, cells, "copy")
-        ordinary = (stamps != 0) & self._batch.is_thread(agent_of(stamps))
+    def check_async_access(self, threads: Array, places: Array, access: str = "copy") -> None:
+        """Each ordinary write must be followed by its own thread's fence, and that by this access.
+
+        A thread can't fence a copy that an mbarrier finishes for it, so there the accessing thread must.
+        """
+        batch, (threads, cells) = self._batch, self._history.cells(threads, places, 16)
+        stamps = self._history.check_writes(self._clocks, threads, cells, access)
+        ordinary = (stamps != 0) & ~batch.is_bulk(agent_of(stamps))
         threads, cells, stamps = threads[ordinary], cells[ordinary], stamps[ordinary]
-        writers = threads - self._batch.agent[threads] + agent_of(stamps)
-        written, known = time_of(stamps), self._clocks.known(threads, agent_of(stamps))
+        direct = batch.is_thread(agent_of(stamps))
+        agents = np.where(direct, agent_of(stamps), batch.agent[threads])
+        fencers = threads - batch.agent[threads] + agents
+        written, known = time_of(stamps), self._clocks.known(threads, agents)
         visible = np.zeros(len(cells), bool)
         for time, fenced in reversed(self._fences):
             if visible.all():
                 break
-            visible |= fenced[writers] & (written < time) & (time <= known)
-        require(
-            visible,
-            threads,
-            Kind.MISSING_FENCE,
-            lambda k: (
-                f"{self._batch.name(agent_of(stamps)[k])} wrote {self._history.describe(cells[k])}; it must "
-                "run fence.proxy.async, and then synchronise with the thread that starts the copy"
-            ),
-        )
+            visible |= fenced[fencers] & (written < time) & (time <= known)
+
+        def explain(k: int) -> str:
+            place = self._history.describe(cells[k])
+            if not direct[k]:
+                return f"cp.async wrote {place}, so fence.proxy.async must follow the wait for it"
+            remedy = f"run fence.proxy.async, and then synchronise with the thread that starts the {access}"
+            return f"{batch.name(agents[k])} wrote {place}; it must {remedy}"
+
+        require(visible, threads, Kind.MISSING_FENCE, explain)
 
     def lend(self, places: Array) -> None:
-        """A copy starts to read these places."""
+        """The async proxy starts to read these places."""
         np.add.at(self._loans, places >> 4, np.int16(1))
 
     def take_back(self, threads: Array, places: Array) -> None:
-        """The threads have seen their copies finish reading. Others learn that only by synchronising."""
+        """The threads have seen it finish reading. Others learn that only by synchronising."""
         np.subtract.at(self._loans, places >> 4, np.int16(1))
         self._history.record_reads(self._clocks, *self._history.cells(threads, places, 16))
 
@@ -166,7 +183,7 @@ class SharedMemory:
         passes = self._batch.size // lanes
         depths = np.bincount((words & lanes - 1) * passes + (words >> 32), minlength=lanes * passes)
         deepest = depths.reshape(lanes, passes).max(axis=0)
-        self._statistics.bank_conflicts += int(deepest.sum() - np.count_nonzero(deepest))
+        self._statistics.conflicts[self._batch.source] += int(deepest.sum() - np.count_nonzero(deepest))
 
     def _describe(self, place: int) -> str:
         return f"shared offset {place % self.pitch}"

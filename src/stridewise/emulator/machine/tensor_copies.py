@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from stridewise.emulator.faults import Array, Fault, Kind, require
+from stridewise.emulator.machine.commits import CommitGroups
 from stridewise.emulator.machine.launch import Batch, Statistics
 from stridewise.emulator.machine.mbarriers import MBarriers
 from stridewise.emulator.machine.memory import UNITS, GlobalMemory, check_alignment, units
-from stridewise.emulator.machine.shared import SharedMemory
+from stridewise.emulator.machine.shared import SharedMemory, swizzled
 from stridewise.emulator.machine.tensor_maps import SIZE, Descriptor, decode_tensor_map
 
 
@@ -29,14 +30,6 @@ class _Boxes(NamedTuple):
     chunks: Array
 
 
-class _Loan(NamedTuple):
-    """Shared memory that stores may still be reading, with an entry for every 16 bytes."""
-
-    threads: Array
-    chunks: Array
-    groups: Array
-
-
 class TensorCopies:
     def __init__(
         self,
@@ -47,8 +40,7 @@ class TensorCopies:
         statistics: Statistics,
     ) -> None:
         self._memory, self._shared, self._mbarriers, self._statistics = memory, shared, mbarriers, statistics
-        self._commits = np.zeros(batch.size, np.int64)
-        self._loans: list[_Loan] = []
+        self.groups = CommitGroups[None](batch)
 
     def load(
         self, threads: Array, maps: Array, corner: Sequence[Array], targets: Array, barriers: Array
@@ -81,31 +73,18 @@ class TensorCopies:
             self._shared.check_async_access(boxes.chunk_threads, boxes.chunks)
             self._shared.check_readable(boxes.threads, boxes.places, width)
             self._shared.lend(boxes.chunks)
-            self._loans.append(_Loan(boxes.chunk_threads, boxes.chunks, self._commits[boxes.chunk_threads]))
+            self.groups.start(boxes.chunk_threads, boxes.chunks, None)
             if len(boxes.addresses):
                 data = self._shared.bytes.view(UNITS[width])[units(boxes.places, width)]
                 self._memory.store(boxes.threads, boxes.addresses, data)
         self._statistics.tensor_stores += len(threads)
 
-    def commit(self, threads: Array) -> None:
-        self._commits[threads] += 1
-
     def wait(self, threads: Array, allowed: int) -> None:
-        """Finish each thread's committed groups, apart from the latest `allowed`."""
-        finished = np.zeros_like(self._commits)
-        finished[threads] = self._commits[threads] - allowed
-        loans, self._loans = self._loans, []
-        for loan in loans:
-            done = loan.groups < finished[loan.threads]
-            if done.any():
-                self._shared.take_back(loan.threads[done], loan.chunks[done])
-            if not done.all():
-                self._loans.append(_Loan(*(column[~done] for column in loan)))
+        for store in self.groups.finish(threads, allowed):
+            self._shared.take_back(store.threads, store.places)
 
     def check_exit(self) -> None:
-        if self._loans:
-            detail = "the block exits while a bulk store may still be reading its shared memory"
-            raise Fault(Kind.MISSING_WAIT, detail, self._loans[0].threads[0])
+        self.groups.check_exit("a bulk store may still be reading its shared memory")
 
     def _boxes(
         self, threads: Array, maps: Array, corner: Sequence[Array], buffers: Array
@@ -144,8 +123,7 @@ class TensorCopies:
         check_alignment(threads, buffers, 128, "the box's shared")
         offsets = np.arange(0, math.prod(descriptor.box) * descriptor.width, 16)
         addresses = (buffers[:, None] + offsets).reshape(-1)
-        if descriptor.swizzle:  # Each line of 128 bytes permutes the chunks of a span by its own number.
-            addresses ^= addresses // 128 % (descriptor.swizzle // 16) * 16
+        addresses = swizzled(addresses, descriptor.swizzle or 16)
         return self._shared.locate(threads.repeat(len(offsets)), addresses, 16, cluster_wide=True)
 
 

@@ -1,4 +1,4 @@
-"""Mbarriers, proxy fences and bulk tensor copies."""
+"""Mbarriers, proxy fences, and asynchronous copies by threads and of tensors."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from stridewise.emulator.faults import Array
 from stridewise.emulator.machine.core import Group
 from stridewise.emulator.ptx.decoder import Decoder, Reader, decodes
 from stridewise.emulator.ptx.movement import SCOPE, address_in
-from stridewise.emulator.ptx.syntax import split
+from stridewise.emulator.ptx.syntax import elements, split
 
 _SHARED = r"(\.shared(?:::cta|::cluster)?)?"
 _TENSOR = r"cp\.async\.bulk\.tensor\.([1-5])d"
@@ -57,7 +57,7 @@ def _arrive(decoder: Decoder, expects: str, relaxed: str, space: str) -> None:
     decoder.step(lambda g: write(g, g.machine.mbarriers.arrive(g.threads, barrier(g), count(g), not relaxed)))
 
 
-@decodes(rf"mbarrier\.try_wait(\.parity)?(?:\.acquire)?{SCOPE}{_SHARED}\.b64")
+@decodes(rf"mbarrier\.(?:try|test)_wait(\.parity)?(?:\.acquire)?{SCOPE}{_SHARED}\.b64")
 def _try_wait(decoder: Decoder, by_parity: str, space: str) -> None:
     """It may suspend a thread for as long as it likes. Here it always does, so a spin can't hang."""
     result, location, token, *_ = decoder.operands
@@ -86,11 +86,52 @@ def _fence_proxy(decoder: Decoder) -> None:
     decoder.step(lambda g: g.machine.shared.fence_proxy(g.threads))
 
 
+@decodes(rf"cp\.async\.(ca|cg)\.shared(?:::cta)?\.global({_HINT})(?:\.L2::(?:64|128|256)B)?")
+def _copy(decoder: Decoder, level: str, hinted: str) -> None:
+    destination, origin, size, *limit = decoder.operands[:-1] if hinted else decoder.operands
+    if (width := int(size, 0)) not in ((16,) if level == "cg" else (4, 8, 16)):
+        raise ValueError(f"cp.async.{level} can't copy {width} bytes")
+    target, source = address_in(decoder, destination, "shared", False), decoder.address(origin)
+    sizes = _source_sizes(decoder, limit[0] if limit else size, width)
+    decoder.step(
+        lambda g: g.machine.thread_copies.start(
+            g.threads, target(g), g.each(source(g)), width, g.each(sizes(g))
+        )
+    )
+
+
+def _source_sizes(decoder: Decoder, operand: str, width: int) -> Reader:
+    """From a count of bytes, or a predicate that says to ignore the source."""
+    if operand[0].isdigit() or decoder.register(operand.lstrip("!")).dtype.kind != "b":
+        return decoder.reader(operand, "u32")
+    ignore = decoder.reader(operand, "pred")
+    return lambda g: np.where(ignore(g), 0, width)
+
+
+@decodes(r"cp\.async\.commit_group")
+def _commit_copies(decoder: Decoder) -> None:
+    decoder.step(lambda g: g.machine.thread_copies.groups.commit(g.threads))
+
+
+@decodes(r"cp\.async\.wait_(group|all)")
+def _wait_for_copies(decoder: Decoder, which: str) -> None:
+    if which == "all":
+        _commit_copies(decoder)
+    allowed = 0 if which == "all" else int(decoder.operands[0], 0)
+    decoder.step(lambda g: g.machine.thread_copies.wait(g.threads, allowed))
+
+
+@decodes(r"cp\.async\.mbarrier\.arrive(\.noinc)?(\.shared(?:::cta)?)?\.b64")
+def _arrive_after_copies(decoder: Decoder, counts: str, space: str) -> None:
+    barrier = _mbarrier(decoder, decoder.operands[0], space)
+    decoder.step(lambda g: g.machine.thread_copies.arrive(g.threads, barrier(g), 1 if counts else 0))
+
+
 def _box(decoder: Decoder, operand: str, rank: str) -> Callable[[Group], tuple[Array, list[Array]]]:
     """`[map, {coordinates}]`."""
     tensor_map, corner = split(operand.strip("[]"))
     address = address_in(decoder, tensor_map, "parameter, constant or global", True)
-    readers = [decoder.reader(name, "s32") for name in split(corner.strip("{}"))]
+    readers = [decoder.reader(name, "s32") for name in elements(corner)]
     if len(readers) != int(rank):
         raise ValueError(f"expected {rank} coordinates")
     return lambda g: (address(g), [g.each(read(g)).astype(np.int64) for read in readers])
@@ -113,7 +154,7 @@ def _tensor_store(decoder: Decoder, rank: str) -> None:
 
 @decodes(r"cp\.async\.bulk\.commit_group")
 def _commit(decoder: Decoder) -> None:
-    decoder.step(lambda g: g.machine.copies.commit(g.threads))
+    decoder.step(lambda g: g.machine.copies.groups.commit(g.threads))
 
 
 @decodes(r"cp\.async\.bulk\.wait_group(?:\.read)?")

@@ -12,7 +12,7 @@ from stridewise.emulator.machine.core import Group
 from stridewise.emulator.ptx.decoder import Decoder, Reader, decodes
 from stridewise.emulator.ptx.syntax import Variable, split
 
-_ALL_LANES = "0xffffffff"
+ALL_LANES = "0xffffffff"
 
 
 @decodes(r"bra(?:\.uni)?")
@@ -77,7 +77,7 @@ def _call(decoder: Decoder) -> None:
 # Warps
 
 
-def _converge(decoder: Decoder, operand: str, excuse_exited: bool = True) -> Reader:
+def converge(decoder: Decoder, operand: str, excuse_exited: bool = True) -> Reader:
     """Hold each thread until the lanes of its member mask have arrived; returns that mask's reader."""
     masks = decoder.reader(operand, "b32")
     decoder.gate(
@@ -89,7 +89,7 @@ def _converge(decoder: Decoder, operand: str, excuse_exited: bool = True) -> Rea
 
 @decodes(r"bar\.warp\.sync")
 def _warp_barrier(decoder: Decoder) -> None:
-    masks = _converge(decoder, decoder.operands[0])
+    masks = converge(decoder, decoder.operands[0])
     decoder.step(lambda g: g.machine.warps.synchronize(g.threads, masks(g)))
 
 
@@ -116,7 +116,7 @@ def _source_lanes(mode: str, lane: Array, offset: Array, limits: Array) -> tuple
 def _shuffle(decoder: Decoder, mode: str) -> None:
     results, *operands, members = decoder.operands
     # Hardware excuses lanes that have exited, but naming one means that a reduction has lost a part.
-    masks = _converge(decoder, members, excuse_exited=False)
+    masks = converge(decoder, members, excuse_exited=False)
     value, offset, limits = (decoder.reader(operand, "s32") for operand in operands)
     result, _, predicate = results.replace(" ", "").partition("|")
     write, write_valid = decoder.writer(result, "s32"), decoder.writer(predicate or "_", "pred")
@@ -142,7 +142,7 @@ _VOTES: dict[str, Callable[[Array, Array], Array]] = {  # From the lanes in favo
 @decodes(r"vote\.sync\.(ballot)\.(b32)")
 def _vote(decoder: Decoder, mode: str, type_: str) -> None:
     result, predicate, members = decoder.operands
-    masks = _converge(decoder, members)
+    masks = converge(decoder, members)
     vote, write = decoder.reader(predicate, "pred"), decoder.writer(result, type_)
 
     def run(g: Group) -> None:
@@ -157,7 +157,7 @@ def _vote(decoder: Decoder, mode: str, type_: str) -> None:
 
 @decodes(r"elect\.sync")
 def _elect(decoder: Decoder) -> None:
-    masks = _converge(decoder, decoder.operands[1])
+    masks = converge(decoder, decoder.operands[1])
     lane, elected = decoder.operands[0].replace(" ", "").split("|")
     write_lane, write_elected = decoder.writer(lane, "u32"), decoder.writer(elected, "pred")
 
@@ -180,7 +180,7 @@ def _wait(decoder: Decoder, barriers: Callable[[Group], Barriers]) -> None:
 @decodes(r"(bar|barrier)(?:\.cta)?\.(sync|arrive)(\.aligned)?")
 def _block_barrier(decoder: Decoder, spelling: str, action: str, aligned: str) -> None:
     if aligned or spelling == "bar":
-        _converge(decoder, _ALL_LANES)
+        converge(decoder, ALL_LANES)
     name, quorum = (decoder.reader(operand, "u32") for operand in [*decoder.operands, "0"][:2])
     decoder.step(lambda g: g.machine.block_barriers.arrive(g.threads, name(g), quorum(g)))
     if action == "sync":
@@ -190,7 +190,7 @@ def _block_barrier(decoder: Decoder, spelling: str, action: str, aligned: str) -
 @decodes(r"barrier\.cluster\.(arrive|wait)(?:\.release|\.acquire|(\.relaxed))?(\.aligned)?")
 def _cluster_barrier(decoder: Decoder, action: str, relaxed: str, aligned: str) -> None:
     if aligned:
-        _converge(decoder, _ALL_LANES)
+        converge(decoder, ALL_LANES)
     if action == "arrive":
         decoder.step(lambda g: g.machine.cluster_barriers.arrive(g.threads, release=not relaxed))
     else:

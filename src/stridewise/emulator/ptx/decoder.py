@@ -203,10 +203,12 @@ class Decoder:
 
     # Steps and control flow
 
-    def step(self, run: Callable[[Group], None]) -> None:
+    def step(
+        self, run: Callable[[Group], None], in_flight: Sequence[Register] = (), is_move: bool = False
+    ) -> None:
         """Append a step that uses all of the statement's readers and writers so far."""
         reads, writes = tuple(self._reads), tuple(self._writes)
-        self._block.steps.append(Step(run, self.statement.source, reads, writes))
+        self._block.steps.append(Step(run, self.statement.source, reads, writes, in_flight, is_move))
 
     def gate(self, is_open: Callable[[Group], Array], diagnose: Callable[[Group], Fault]) -> None:
         self._continue_in(Block(Gate(is_open, diagnose, self.statement.source, tuple(self._reads))))

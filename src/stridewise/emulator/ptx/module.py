@@ -11,7 +11,7 @@ from stridewise.emulator.faults import Array, EmulatorError, Kind
 from stridewise.emulator.machine.core import run_grid
 from stridewise.emulator.machine.launch import Launch, Statistics
 from stridewise.emulator.machine.memory import Region
-from stridewise.emulator.ptx import asynchrony, control, integers, movement, reals  # noqa: F401 (the opcodes)
+from stridewise.emulator.ptx import asynchrony, control, integers, matrices, movement, reals  # noqa: F401
 from stridewise.emulator.ptx.decoder import Kernel
 from stridewise.emulator.ptx.syntax import Function, Variable, parse
 

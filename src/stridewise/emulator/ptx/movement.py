@@ -16,7 +16,7 @@ from stridewise.emulator.machine.memory import UNITS
 from stridewise.emulator.machine.shared import RANK_SHIFT
 from stridewise.emulator.ptx.decoder import Decoder, Operation, Reader, computes, decodes
 from stridewise.emulator.ptx.integers import ARITHMETIC
-from stridewise.emulator.ptx.syntax import TYPES, Variable, split
+from stridewise.emulator.ptx.syntax import TYPES, Variable, elements
 
 _WINDOW_SHIFT = 60
 _WINDOWS = ("global", "shared::cluster", "local")  # By the top bits of a generic address.
@@ -45,10 +45,6 @@ def address_in(decoder: Decoder, operand: str, space: str, is_generic: bool) -> 
     return address
 
 
-def _elements(operand: str) -> list[str]:
-    return split(operand.strip("{}"))
-
-
 def _pack(group: Group, readers: list[Reader]) -> Array:
     parts = [read(group) for read in readers]
     if len(parts) == 1:
@@ -61,12 +57,12 @@ def _pack(group: Group, readers: list[Reader]) -> Array:
 
 def _unpacking(decoder: Decoder, operand: str, type_: str, source: Reader) -> None:
     """Append a step that spreads each thread's unit over the registers of an operand."""
-    writers, dtype = [decoder.writer(name, type_) for name in _elements(operand)], TYPES[type_]
+    writers, dtype = [decoder.writer(name, type_) for name in elements(operand)], TYPES[type_]
 
     def run(group: Group) -> None:
-        elements = source(group).view(dtype)
+        values = source(group).view(dtype)
         for position, write in enumerate(writers):
-            write(group, np.ascontiguousarray(elements[position :: len(writers)]))
+            write(group, np.ascontiguousarray(values[position :: len(writers)]))
 
     decoder.step(run)
 
@@ -75,9 +71,10 @@ def _unpacking(decoder: Decoder, operand: str, type_: str, source: Reader) -> No
 def _move(decoder: Decoder, type_: str) -> None:
     target, source = decoder.operands
     if "{" not in target + source:
-        return decoder.compute(Operation(lambda x: x, type_, [type_]))
-    target_type, source_type = (f"b{int(type_[1:]) // len(_elements(each))}" for each in (target, source))
-    readers = [decoder.reader(name, source_type) for name in _elements(source)]
+        read, write = decoder.reader(source, type_), decoder.writer(target, type_)
+        return decoder.step(lambda g: write(g, read(g)), is_move=source[0] == "%" and target != "_")
+    target_type, source_type = (f"b{int(type_[1:]) // len(elements(each))}" for each in (target, source))
+    readers = [decoder.reader(name, source_type) for name in elements(source)]
     _unpacking(decoder, target, target_type, lambda group: _pack(group, readers))
 
 
@@ -118,11 +115,9 @@ def _read(machine: Machine, space: str, threads: Array, addresses: Array, width:
     if space.startswith("shared"):
         places = machine.shared.locate(threads, addresses, width, space != "shared")
         return machine.shared.load(threads, places, width)
-    data = machine.memory.load(threads, addresses, width)
     if space.startswith("global"):
-        machine.statistics.global_loads[width] += len(threads)
-        machine.races.load(machine.clocks, threads, addresses, width, coherent=space == "global")
-    return data
+        return machine.load_global(threads, addresses, width, coherent=space == "global")
+    return machine.memory.load(threads, addresses, width)
 
 
 def _write(machine: Machine, space: str, threads: Array, addresses: Array, data: Array) -> None:
@@ -135,15 +130,13 @@ def _write(machine: Machine, space: str, threads: Array, addresses: Array, data:
         places = machine.shared.locate(threads, addresses, data.itemsize, space != "shared")
         machine.shared.store(threads, places, data)
     else:
-        machine.statistics.global_stores[data.itemsize] += len(threads)
-        machine.memory.store(threads, addresses, data)
-        machine.races.store(machine.clocks, threads, addresses, data.itemsize)
+        machine.store_global(threads, addresses, data)
 
 
 def _access(decoder: Decoder, space: str, count: str, type_: str, address: str, data: str) -> tuple[str, int]:
     """The space that an access really uses, and its width."""
     width = int(count or 1) * TYPES[type_].itemsize
-    if len(_elements(data)) != int(count or 1) or width not in UNITS:
+    if len(elements(data)) != int(count or 1) or width not in UNITS:
         raise ValueError(f"expected {count or 1} elements, of at most 16 bytes in all")
     variable = decoder.symbol(address.strip("[]").partition("+")[0].strip()) if space == "param" else None
     return "local" if isinstance(variable, Variable) and decoder.kernel.is_private(variable) else space, width
@@ -160,7 +153,7 @@ def _load(decoder: Decoder, space: str, count: str, type_: str) -> None:
 def _store(decoder: Decoder, space: str, count: str, type_: str) -> None:
     target, source, *_ = decoder.operands
     (space, _), address = _access(decoder, space, count, type_, target, source), decoder.address(target)
-    readers = [decoder.reader(name, type_) for name in _elements(source)]
+    readers = [decoder.reader(name, type_) for name in elements(source)]
     decoder.step(lambda g: _write(g.machine, space, g.threads, g.each(address(g)), g.each(_pack(g, readers))))
 
 

@@ -97,6 +97,11 @@ def split(operands: str) -> list[str]:
     return [operand.strip() for operand in _OPERAND.findall(operands)]
 
 
+def elements(operand: str) -> list[str]:
+    """Of a vector in braces, or of a lone operand."""
+    return split(operand.strip("{}"))
+
+
 def literal(text: str, dtype: np.dtype[Any]) -> bytes:
     """The bytes of a number as a value of `dtype`."""
     if dtype.kind == "b":
