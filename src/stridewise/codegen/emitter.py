@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from stridewise.codegen.amdgpu import AmdgpuInstructions
 from stridewise.codegen.instructions import Instructions
 from stridewise.codegen.nvptx import NvptxInstructions
 from stridewise.codegen.text import Module, scalar_type, type_of
@@ -13,7 +14,7 @@ from stridewise.ir.dtypes import I64
 from stridewise.ir.kernel import Block, Branch, Function, Instruction, Loop, Variable
 from stridewise.targets import Target
 
-_INSTRUCTIONS = {"x86_64": X86Instructions, "nvptx64": NvptxInstructions}
+_INSTRUCTIONS = {"x86_64": X86Instructions, "nvptx64": NvptxInstructions, "amdgcn": AmdgpuInstructions}
 
 
 def emit(functions: Sequence[Function], target: Target) -> str:

@@ -44,6 +44,7 @@ class Instructions(Text):
     """Each `op_*` method takes the result, the attribute and the operands, and returns the result's name."""
 
     attributes = ""
+    tables = Space.ANY  # Where constant tables lie.
 
     def __init__(self, module: Module, target: Target, function: Function) -> None:
         super().__init__(module)
@@ -130,10 +131,11 @@ class Instructions(Text):
         return self.intrinsic(f"vector.reduce.or.{suffix(mask)}", "i1", self.typed(mask))
 
     def op_lookup(self, result: Value, table: tuple[Any, ...], index: Value) -> str:
-        element = scalar_type(result.dtype)
-        name = self.module.table(table, result.dtype)
-        pointer = self.let(f"getelementptr {element}, ptr {name}, {self.typed(index)}")
-        return self._load(result, pointer, True, None, Memory(alignment=result.dtype.size))
+        element, memory = scalar_type(result.dtype), Memory(self.tables, result.dtype.size)
+        space = self._space(memory)
+        name = self.module.table(table, result.dtype, space)
+        pointer = self.let(f"getelementptr {element}, ptr addrspace({space}) {name}, {self.typed(index)}")
+        return self._load(result, pointer, True, None, memory)
 
     def op_patch(self, result: Value, routine: Function, needed: Value, usual: Value, *args: Value) -> str:
         """Call a scalar routine on each needed lane, through the stack."""

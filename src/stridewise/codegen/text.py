@@ -61,10 +61,10 @@ class Module:
         number = "" if function in self.exported else f".{self.functions.index(function)}"
         return f'@"{function.name}{number}"'
 
-    def table(self, numbers: tuple[Any, ...], dtype: DType) -> str:
+    def table(self, numbers: tuple[Any, ...], dtype: DType, space: int) -> str:
         contents = f"[{len(numbers)} x {scalar_type(dtype)}] [{literal(numbers, dtype)[1:-1]}]"
         name = self._tables.setdefault(contents, f"@table{len(self._tables)}")
-        self.declarations[f"{name} = private constant {contents}, align 64"] = None
+        self.declarations[f"{name} = private addrspace({space}) constant {contents}, align 64"] = None
         return name
 
 
@@ -105,6 +105,14 @@ class Text:
 
     def typed(self, value: Value) -> str:
         return f"{type_of(value)} {self.name(value)}"
+
+    def lane(self, value: Value, lane: int) -> str:
+        """A scalar stands for all lanes."""
+        return (
+            self.name(value)
+            if value.lanes == 1
+            else self.let(f"extractelement {self.typed(value)}, i32 {lane}")
+        )
 
     def intrinsic(self, name: str, result: str, *operands: str) -> str:
         """Call an intrinsic on typed operands. LLVM declares it, and rejects a name it does not know."""

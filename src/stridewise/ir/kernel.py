@@ -45,12 +45,21 @@ class Space(enum.Enum):
     SHARED = enum.auto()
 
 
+class Bounds(NamedTuple):
+    """Makes memory a buffer, outside which loads give zero and stores do nothing."""
+
+    start: int  # The number of the kernel's parameter that holds its lowest address,
+    size: int  # and of the one that holds its size in bytes.
+    huge: bool = False  # One descriptor can't cover it.
+
+
 class Memory(NamedTuple):
     """What an access may assume. A streaming store bypasses the cache."""
 
     space: Space = Space.ANY
     alignment: int = 1
     stream: bool = False
+    bounds: Bounds | None = None
 
 
 ANY_MEMORY = Memory()

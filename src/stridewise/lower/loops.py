@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from stridewise.fusion.nest import cost_of
 from stridewise.ir.graph import Node, reachable
-from stridewise.ir.kernel import Builder, Function, Memory, Operand, Value, Variable
+from stridewise.ir.kernel import Builder, Function, Memory, Operand, Space, Value, Variable
 from stridewise.lower import math, memory
 from stridewise.lower.folds import BLOCK, Accumulator, only_live
 from stridewise.lower.memory import Place, Span
@@ -151,7 +151,7 @@ class Lowering(abc.ABC):
         failed, live = ~self.value(check.valid), self.value.span.live
         status, code = self.value(check.status), self.value(check.code)
         with self.builder.when((failed if live is None else failed & live).any()):
-            self.builder.store(code, status, memory=Memory(alignment=8))
+            self.builder.store(code, status, memory=Memory(Space.GLOBAL, 8))
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Loads and stores for each way that lanes can walk memory. No masked-off lane touches any."""
+"""Loads and stores for each way that lanes can walk memory. No masked-off lane leaves its array."""
 
 from __future__ import annotations
 
@@ -37,8 +37,8 @@ class Place(NamedTuple):
     @property
     def memory(self) -> Memory:
         """Single elements are aligned as elements, whatever a vector of them may be."""
-        space, alignment, _ = self.site.memory
-        return Memory(space, min(alignment, self.span.lanes * self.dtype.size))
+        memory = self.site.memory
+        return memory._replace(alignment=min(memory.alignment, self.span.lanes * self.dtype.size))
 
     def offsets(self) -> Value:
         """Where a vector access begins, or where each lane is if they are scattered."""
@@ -69,6 +69,14 @@ def _both(a: Value | None, b: Value | None) -> Value | None:
     return b if a is None else a if b is None else a & b
 
 
+def _may_start_early(place: Place, mask: Value | None) -> bool:
+    """Whether consecutive lanes may begin with masked-off ones, before their array, and then enter it."""
+    walk, varies = place.site.walk, mask is not None and mask.scalar is None
+    return (
+        varies if walk is Walk.FORWARD else walk is Walk.BACKWARD and (varies or place.span.live is not None)
+    )
+
+
 def load(place: Place, mask: Value | None) -> list[Value]:
     """A vector for each member of the site's run."""
     site, lanes, dtype = place.site, place.span.lanes, place.stored_as
@@ -82,11 +90,12 @@ def load(place: Place, mask: Value | None) -> list[Value]:
             masks.load(dtype, place.base, place.offset, 1, None if mask is None else mask.any(), place.memory)
         ]
     else:
+        offsets = place.offsets()
+        if site.memory.bounds and _may_start_early(place, mask):  # A buffer's offsets can't be negative.
+            offsets += place.base.builder.vector(range(0, lanes * dtype.size, dtype.size), I64)
         mask = _both(mask, place.span.live)
         mask = None if mask is None else place.in_memory_order(mask.splat(lanes))
-        vectors = [
-            place.in_memory_order(masks.load(dtype, place.base, place.offsets(), lanes, mask, place.memory))
-        ]
+        vectors = [place.in_memory_order(masks.load(dtype, place.base, offsets, lanes, mask, place.memory))]
     return [_decode(vector, place) for vector in vectors]
 
 

@@ -1,8 +1,9 @@
 """Lowering for GPUs, where a team of threads shares each vector loop (see `schedule.teams`).
 
-Each thread takes 16 bytes at a step while the addresses allow, and then single elements, so nothing is
-masked and neighbouring threads touch neighbouring memory. Code outside vector loops is the same in every
-thread of a team, and only its leader stores.
+Each thread takes 16 bytes at a step where the addresses allow, and single elements elsewhere, so that
+neighbouring threads touch neighbouring memory. The ragged end of a loop is single elements too, unless the
+target has buffers: there a mask needs no branch, and the end is one masked step. Code outside vector loops
+is the same in every thread of a team, and only its leader stores.
 """
 
 from __future__ import annotations
@@ -17,15 +18,28 @@ from stridewise.ir.kernel import Builder, Value, Variable
 from stridewise.lower import math
 from stridewise.lower.bulk import run_pipeline
 from stridewise.lower.folds import Accumulator
-from stridewise.lower.loops import Lowering
+from stridewise.lower.loops import Lowering, fold_block
 from stridewise.lower.memory import Span
+from stridewise.lower.shuffles import first_lanes
 from stridewise.lower.team import Team
 from stridewise.schedule import tree
-from stridewise.schedule.tree import Await, Fold, For, Pipeline, Schedule, Statement, Store, Transpose
-from stridewise.targets import Target
+from stridewise.schedule.tree import (
+    Await,
+    Fold,
+    For,
+    Pipeline,
+    Schedule,
+    Site,
+    Statement,
+    Store,
+    Transpose,
+    Walk,
+)
+from stridewise.targets import BUFFER_WORD, Target
 
 _MAX_LANES = 8
 _MAX_WIDE_COST = 400  # Beyond this, arithmetic hides narrow accesses, and wide ones would spill.
+_CONSECUTIVE = Walk.FORWARD, Walk.BACKWARD, Walk.INTERLEAVED
 _IN_FLIGHT = 8  # Loads of a transposed tile that a thread issues before it needs the first.
 
 
@@ -41,6 +55,7 @@ class SimtLowering(Lowering):
         self.value.identity = {"task": self.team.task, "worker": self.team.number, "rank": self.team.rank}
         with self.builder.when(self.team.task >= self.value(schedule.team.tasks)):
             self.builder.leave()
+        self._masks_tails = target.gpu.has_buffers
         self._several_passes = sum(map(_is_pass, tree.walk(schedule.body))) > 1
 
     def _widths(self, loop: For) -> tuple[int, int]:
@@ -49,8 +64,13 @@ class SimtLowering(Lowering):
         lanes = min(
             self.target.vector_bytes // max([site.dtype.size for site in sites], default=4), _MAX_LANES
         )
-        worthwhile = any(site.attr.memory.alignment == self.target.vector_bytes for site in sites)
+        worthwhile = any(self._is_wide(site.attr) for site in sites)
         return 1, lanes if worthwhile and self.cost(values) <= _MAX_WIDE_COST else 0
+
+    def _is_wide(self, site: Site) -> bool:
+        """Whether one instruction moves a vector of it."""
+        needed = BUFFER_WORD if site.memory.bounds else self.target.vector_bytes
+        return site.walk in _CONSECUTIVE and site.memory.alignment >= needed
 
     def _vector_loop(self, loop: For, start: Value, stop: Value, folds: list[Accumulator]) -> None:
         if any(isinstance(statement, Fold) and statement.running for statement in loop.body):
@@ -82,30 +102,44 @@ class SimtLowering(Lowering):
         builder, team, (_, lanes) = self.builder, self.team, self._widths(loop)
         end = start
         if lanes:
-            end = self._aligned(loop, start, lanes).select(start + (stop - start & -lanes), start)
+            aligned = self._aligned(loop, start, lanes)
+            end = aligned.select(start + (stop - start & -lanes), start)
             counter = Variable(start + team.member * lanes)
             with builder.when(counter.get() < end):
                 self._whole_steps(loop, counter, end, Span(lanes), folds, team.width * lanes)
+            if self._masks_tails:
+                with builder.when(aligned & (counter.get() < stop)):  # In one thread, whose turn it is.
+                    self._masked_step(loop, end, stop - end, lanes, folds)
+                if aligned.literal:
+                    return
+                end = aligned.select(stop, start)
         counter = Variable(end + team.member)
         with builder.when(counter.get() < stop):
             self._whole_steps(loop, counter, stop, Span(1), folds, team.width)
+
+    def _masked_step(
+        self, loop: For, index: Value, count: Value, lanes: int, folds: list[Accumulator]
+    ) -> None:
+        span = Span(lanes, count, first_lanes(count, lanes))
+        with fold_block(folds, lanes), self.value.scope(loop.axis, index, span):
+            self.body(loop.body)
 
     def _aligned(self, loop: For, start: Value, lanes: int) -> Value:
         """Whether the sites that the schedule expects to be aligned are, for this row of this call."""
         misfits, builder = [], self.builder
         inner = [statement for statement in tree.walk(loop.body) if isinstance(statement, For)]
         sites = [
-            t
-            for t in self.vector_terms(loop)
-            if t.op == "load" and t.attr.memory.alignment == self.target.vector_bytes
+            t for t in self.vector_terms(loop) if t.op == "load" and t.attr.memory.alignment > t.dtype.size
         ]
+        if not sites:
+            return builder.value(True, BOOL)
         with self.value.scope(loop.axis, start, Span(lanes)), ExitStack() as scopes:
             for nested in inner:  # Their strides keep the alignment.
                 scopes.enter_context(self.value.scope(nested.axis, self.value(nested.start)))
             for site in sorted(sites, key=lambda site: site.id):
                 place = self.value.place(site)
                 misfits.append(place.base + place.offsets() & place.memory.alignment - 1)
-        return functools.reduce(operator.or_, misfits, builder.value(0)).eq(0)
+        return functools.reduce(operator.or_, misfits).eq(0)
 
     def _finish_fold(self, combiner: str, value: Value) -> Value:
         return self.team.fold(combiner, value)

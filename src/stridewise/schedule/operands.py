@@ -42,10 +42,9 @@ class Parameter(NamedTuple):
 class Operands:
     """The terms and parameters of one schedule."""
 
-    def __init__(self, spaces: Callable[[Buffer], Space] | None = None) -> None:
-        self.spaces = (
-            spaces  # Where a buffer lies, on a target whose accesses must know that and their alignment.
-        )
+    def __init__(self, spaces: Callable[[Buffer], Space] | None = None, bounded: bool = False) -> None:
+        self.spaces = spaces  # Where a buffer lies, on a target whose accesses must know that.
+        self.bounded = bounded  # Whether accesses to global memory must know its bounds too.
         self.graph = Graph()
         self.parameters: list[Parameter] = []
         self.axes: dict[Axis, int] = {}

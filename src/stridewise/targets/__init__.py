@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import Literal
 
 from llvmlite import binding as llvm
 
 from stridewise.errors import StridewiseError
 from stridewise.ir.dtypes import DType
+
+BUFFER_WORD = 4
+"""A buffer's bounds are checked for each word of this many bytes, and a vector need only begin at a word."""
+MAX_BUFFER_BYTES = 2**32 - 16
+"""The most that one descriptor covers. Its size has 32 bits, and so has the end of a vector just past it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +25,12 @@ class Gpu:
     has_warpgroups: bool = False  # Four warps multiply together, from shared memory.
     matrix_dtypes: tuple[DType, ...] = ()  # Of the factors that a generated product takes.
     warp: int = 32  # The threads that can exchange registers.
+    buffer_flags: int = 0  # The last word of a buffer descriptor, if global memory is reached through those.
+    api: Literal["CUDA", "HIP"] = "CUDA"  # Which launches its kernels.
+
+    @property
+    def has_buffers(self) -> bool:
+        return self.buffer_flags != 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,13 +80,13 @@ _FAMILIES = {  # Widest first: how to describe it, its architecture, a baseline 
     "avx2": (_avx2, "x86_64", "x86-64-v3", ("avx2", "fma", "f16c", "bmi2")),
     "neon": (_neon, "aarch64", "generic", ()),
 }
-_GPUS = {
+GPUS = {
     "sm_80": Gpu(99 << 10, False, 1),  # Its code also runs on 8.6 and 8.9, which have no more shared memory.
     "sm_90a": Gpu(227 << 10, True, 8, has_warpgroups=True),
     "sm_100": Gpu(227 << 10, True, 8),
     "sm_120": Gpu(99 << 10, True, 8),
 }
-NAMES = ("cpu", *_FAMILIES, *_GPUS)
+NAMES = ("cpu", *_FAMILIES, *GPUS)
 
 
 def for_compute_capability(major: int, minor: int) -> str:
@@ -89,7 +101,7 @@ def for_compute_capability(major: int, minor: int) -> str:
 @functools.cache
 def runs_here(name: str) -> bool:
     """Whether this machine's CPU can execute the code of a target."""
-    if name in _GPUS:
+    if name in GPUS:
         return False
     if name == "cpu":
         return any(map(runs_here, _FAMILIES))
@@ -101,8 +113,10 @@ def runs_here(name: str) -> bool:
 @functools.cache
 def lookup(name: str) -> Target:
     """The target of one of NAMES. "cpu" is this machine, with every feature that it has."""
-    if name in _GPUS:
-        return Target(name, "nvptx64-nvidia-cuda", name, "+ptx87", 16, 32, gpu=_GPUS[name])
+    if gpu := GPUS.get(name):
+        if gpu.api == "HIP":
+            return Target(name, "amdgcn-amd-amdhsa", name, f"+wavefrontsize{gpu.warp}", 16, 32, gpu=gpu)
+        return Target(name, "nvptx64-nvidia-cuda", name, "+ptx87", 16, 32, gpu=gpu)
     if name != "cpu":
         describe, architecture, cpu, _ = _FAMILIES[name]
         triple = llvm.get_process_triple() if runs_here(name) else f"{architecture}-unknown-linux-gnu"

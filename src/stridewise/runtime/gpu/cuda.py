@@ -1,24 +1,17 @@
-"""NVIDIA's driver, through cuda-bindings. It shares each device's primary context with PyTorch and CuPy.
-
-Modules and status words are never freed: queued kernels and captured graphs may refer to them at any
-later time, and freeing either would wait for the device.
-"""
+"""NVIDIA's driver, through cuda-bindings. It shares each device's primary context with PyTorch and CuPy."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import importlib
 import mmap
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 from stridewise import targets
 from stridewise.errors import DeviceError
-from stridewise.runtime.gpu.driver import KERNEL_NAME, Driver, Entries, StatusWord
-from stridewise.runtime.words import WORD
+from stridewise.runtime.gpu.driver import KERNEL_NAME, Entries, HardwareDriver
 
 _ABI = 12000  # The CUDA version whose signatures the launcher is written against.
 _NEEDED_VERSION = 12080  # The first that reads the version of PTX that we emit.
@@ -82,8 +75,9 @@ def _error(api: Any, function: str, code: int) -> DeviceError:
     return DeviceError(f"{function} failed with {status.name}: {(text or b'no description').decode()}")
 
 
-class CudaDriver(Driver):
+class CudaDriver(HardwareDriver):
     def __init__(self, ordinal: int) -> None:
+        super().__init__()
         self._name, self._device = f"cuda:{ordinal}", _call("cuDeviceGet", ordinal)
         self._capability = tuple(self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         self.target = targets.for_compute_capability(*self._capability)  # The name of the best for it.
@@ -91,9 +85,6 @@ class CudaDriver(Driver):
         self._context = _call("cuDevicePrimaryCtxRetain", self._device)
         self.context = int(self._context)
         self.entries = Entries(**{entry: _address_of(symbol) for entry, symbol in _SYMBOLS.items()})
-        self._functions: dict[bytes, int] = {}
-        self._spare_words: list[StatusWord] = []
-        self._lock = threading.Lock()
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(_api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -101,23 +92,19 @@ class CudaDriver(Driver):
 
     @contextlib.contextmanager
     def _setting_up(self) -> Iterator[None]:
-        """Make the context current, and allow calls that would otherwise spoil a stream capture."""
         relaxed = _api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with self._lock, contextlib.ExitStack() as undo:
+        with contextlib.ExitStack() as undo:
             _call("cuCtxPushCurrent", self._context)
             undo.callback(_call, "cuCtxPopCurrent")
             mode = _call("cuThreadExchangeStreamCaptureMode", relaxed)
             undo.callback(_call, "cuThreadExchangeStreamCaptureMode", mode)
             yield
 
-    def load(self, code: bytes, target: targets.Target) -> tuple[int, Any]:
+    def _load_function(self, code: bytes, target: targets.Target) -> int:
         self._require(target)
-        with self._setting_up():
-            if code not in self._functions:
-                function = _call("cuModuleGetFunction", _load_module(code), KERNEL_NAME.encode())
-                self._allow_all_shared_memory(function)
-                self._functions[code] = int(function)
-            return self._functions[code], None
+        function = _call("cuModuleGetFunction", _load_module(code), KERNEL_NAME.encode())
+        self._allow_all_shared_memory(function)
+        return int(function)
 
     def _require(self, target: targets.Target) -> None:
         """PTX runs on its own architecture and, unless its name ends in "a", on later ones."""
@@ -135,14 +122,9 @@ class CudaDriver(Driver):
         dynamic = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
         _call("cuFuncSetAttribute", function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)
 
-    def status_word(self) -> StatusWord:
-        with self._setting_up():
-            if not self._spare_words:
-                host = int(_call("cuMemHostAlloc", mmap.PAGESIZE, _api().CU_MEMHOSTALLOC_DEVICEMAP))
-                device = int(_call("cuMemHostGetDevicePointer", host, 0))
-                ctypes.memset(host, 0, mmap.PAGESIZE)
-                self._spare_words = [StatusWord(host + k, device + k) for k in range(0, mmap.PAGESIZE, WORD)]
-            return self._spare_words.pop()
+    def _mapped_page(self) -> tuple[int, int]:
+        host = int(_call("cuMemHostAlloc", mmap.PAGESIZE, _api().CU_MEMHOSTALLOC_DEVICEMAP))
+        return host, int(_call("cuMemHostGetDevicePointer", host, 0))
 
     def error(self, entry: str, code: int) -> DeviceError:
         return _error(_api(), _SYMBOLS[entry], code)
