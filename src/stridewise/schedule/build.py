@@ -63,7 +63,9 @@ class Launch:
     bulk_refusals: dict[Buffer, str]
     block: Block | None = None  # On a GPU, where `tasks` counts blocks, or clusters of them.
     maps: tuple[MapOperand, ...] = ()
-    fallback: Launch | None = None  # What to run instead when the address of a map is not aligned.
+    fallback: Launch | None = None  # What to run instead when a map or one of `aligned` is misaligned.
+    aligned: tuple[tuple[Parameter, int], ...] = ()  # Addresses, and what each must be a multiple of.
+    persistent: bool = False  # Blocks loop over the tasks, so one for each multiprocessor is enough.
 
 
 class _Result(NamedTuple):
