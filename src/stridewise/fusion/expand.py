@@ -37,7 +37,7 @@ class Expansion:
         self.ordered: set[Nest] = set()
         self.buffers = {node: Buffer(node) for node in nodes if node.op in ("argument", "result", "buffer")}
         self._cuts = cuts
-        self._homes: dict[Node, Home] = {}
+        self.homes: dict[Node, Home] = {}
         self._known: dict[tuple[Node, Indices, Node], Node] = {}
         self._destinations: dict[Node, Home] = {}
         for node in nodes:
@@ -57,7 +57,7 @@ class Expansion:
 
     def _expand(self, node: Node) -> None:
         if node in self._cuts.kept:
-            self._homes[node] = self._keep(node, self._destinations.get(node))
+            self.homes[node] = self._keep(node, self._destinations.get(node))
         elif node.op == "call":
             self.steps.append(node)
         elif node.op == "check":
@@ -69,7 +69,7 @@ class Expansion:
             self._copy(node, node.args[0], Home(self.buffers[node.args[1]], node.attr))
         elif node.op == "buffer" and node.size and node.args[0].op != "undefined":
             buffer, sources = self.buffers[node], (node.args[0], *node.args[0].args[:1])
-            if not any(source in self._homes and self._homes[source].buffer is buffer for source in sources):
+            if not any(source in self.homes and self.homes[source].buffer is buffer for source in sources):
                 self._copy(node, node.args[0], Home(buffer, node.attr))
 
     def _keep(self, node: Node, home: Home | None) -> Home:
@@ -181,8 +181,8 @@ class Expansion:
     def _element(self, node: Node, index: Indices, mask: Node | None = None) -> Node:
         """The term for one element. Where `mask` is false, the index may be out of range."""
         key = (node, index, mask or self.terms.true)
-        if node in self._homes:
-            return self.terms.load(node.dtype, self._homes[node].at(index), key[2])
+        if node in self.homes:
+            return self.terms.load(node.dtype, self.homes[node].at(index), key[2])
         if key not in self._known:
             self._known[key] = self._compute(*key)
         return self._known[key]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from stridewise.fusion.cuts import Cut, Cuts, scatters_in_place
-from stridewise.fusion.expand import Expansion
+from stridewise.fusion.expand import Expansion, Home
 from stridewise.fusion.groups import Group, merge
 from stridewise.fusion.nest import Buffer, Kind, Nest, Terms, axes_of
 from stridewise.ir.graph import Graph, Node, reachable
@@ -55,6 +55,7 @@ class Plan:
     buffers: dict[Node, Buffer]
     escaping: set[Buffer]  # Temporaries that a step other than their producer reads.
     cuts: dict[Node, Cut]
+    homes: dict[Node, Home]  # Of the kept nodes.
 
 
 def fuse(graph: Graph, outputs: Sequence[Node]) -> Plan:
@@ -89,7 +90,7 @@ def _attempt(nodes: Sequence[Node], writes: dict[Node, int], recomputed: set[Nod
     steps = _Grouping(expansion, {write for write, level in writes.items() if level > _FUSED}).in_order()
     touched = Counter(b for step in steps if isinstance(step.work, Group) for b in step.work.accesses)
     escaping = {buffer for buffer, count in touched.items() if buffer.temporary and count > 1}
-    return Plan(steps, expansion.terms, expansion.buffers, escaping, cuts.kept)
+    return Plan(steps, expansion.terms, expansion.buffers, escaping, cuts.kept, expansion.homes)
 
 
 class _Grouping:

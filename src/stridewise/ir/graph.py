@@ -40,6 +40,7 @@ class Origin(NamedTuple):
 
     file: str
     line: int
+    op: str = ""  # What the user's library calls the op, where that is known.
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"

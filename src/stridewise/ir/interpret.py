@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.ir.graph import Alias, Graph, Node, evaluate_pointwise
-from stridewise.ir.index import Index, Position
+from stridewise.ir.index import Index, Position, dot
 from stridewise.ir.layout import Layout, Shape
 from stridewise.ir.ops import OPS
 
@@ -38,6 +38,26 @@ def _elements(base: Array, layout: Layout) -> Array:
 def _grid(index: Index, shape: Shape) -> Array:
     axes = {Position(k, shape[k]): axis for k, axis in enumerate(np.indices(shape, sparse=True))}
     return np.broadcast_to(np.asarray(index.evaluate(axes), np.int64), shape)
+
+
+def _view(x: Array, index: Sequence[Index], shape: Shape) -> Array:
+    """An affine view takes no memory, so the factors of a product can be as large as its work."""
+    address = dot(index, x.strides)
+    if not address.is_affine:
+        return np.broadcast_to(x[tuple(_grid(i, shape) for i in index)], shape)
+    strides = tuple(address.terms.get(Position(k, extent), 0) for k, extent in enumerate(shape))
+    return array_view(x, Alias(x.dtype, shape, strides, address.constant, False))
+
+
+def distinct(x: Array, but: int | None = None) -> Array:
+    """The array with each broadcast axis, but one, cut down to a single element."""
+    return x[(*(slice(None if stride or k == but else 1) for k, stride in enumerate(x.strides)), ...)]
+
+
+def contract(a: Array, b: Array, axis: int) -> Array:
+    """The sum of `a * b` along an axis. The other axes broadcast."""
+    axes = list(range(a.ndim))
+    return np.asarray(np.einsum(a, axes, b, axes, [k for k in axes if k != axis], optimize=True))
 
 
 class Interpreter:
@@ -84,7 +104,9 @@ class Interpreter:
             case "read":
                 return _elements(args[0], attr).astype(dtype)
             case "view":
-                return np.broadcast_to(args[0][tuple(_grid(index, shape) for index in attr)], shape)
+                return _view(np.asarray(args[0]), attr, shape)
+            case "cast":
+                return np.broadcast_to(evaluate_pointwise("cast", node.dtype, [distinct(args[0])]), shape)
             case "gather":
                 return np.asarray(args[0][args[1:]])
             case "place":
@@ -103,7 +125,10 @@ class Interpreter:
             case "strided":
                 return args[0]
             case "contract":
-                return np.einsum("...k,...k->...", *(np.moveaxis(x, attr[1][0], -1) for x in args))
+                (axis,) = attr[1]
+                return np.broadcast_to(
+                    contract(distinct(args[0], axis), distinct(args[1], axis), axis), shape
+                )
             case "scan":
                 return _combiner(attr[0]).accumulate(args[0], attr[1][0], dtype)
             case "buffer":

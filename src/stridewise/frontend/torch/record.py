@@ -134,7 +134,8 @@ class _Recorder:
                 target, *fx.map_arg((node.args, node.kwargs), lambda n: n.meta["val"])
             )
         frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-        self.origin = Origin(frames[-1][0], int(frames[-1][1])) if frames else None
+        op = getattr(target, "_opname", "")
+        self.origin = Origin(frames[-1][0], int(frames[-1][1]), op) if frames else None
         result = Unknown.OBJECT if value is None else self.describe(value)
         pieces = None
         if type(target) is OpOverload and Unknown.OBJECT not in map(self._kind, node.all_input_nodes):
