@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 
 import stridewise as sw
+from stridewise import targets
 from stridewise.ir.graph import Alias
 from stridewise.ir.interpret import array_view
 
@@ -80,7 +81,7 @@ def assert_equal(got, want, exact=False, scale=1.0):
 def target_options(target):
     """ "sm_90a+tma" is that GPU, emulated, with TMA wherever it is legal."""
     name, _, tma = target.partition("+")
-    return {"target": name, "emulate": name.startswith("sm_"), "tma": "always" if tma else "auto"}
+    return {"target": name, "emulate": name in targets.GPUS, "tma": "always" if tma else "auto"}
 
 
 def _sharing(results, args):

@@ -43,6 +43,8 @@ class Expansion:
         for node in nodes:
             if node.op == "buffer":
                 self._offer_destination(node)
+            elif node.op in ("read", "write") and node.args[-1].op != "buffer" and 0 not in node.shape:
+                self.buffers[node.args[-1]].layouts += (node.attr,)
         for node in nodes:
             self._expand(node)
 

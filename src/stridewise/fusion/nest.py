@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, cast
 from stridewise.ir.dtypes import BOOL, I64, DType
 from stridewise.ir.graph import Graph, Node, reachable
 from stridewise.ir.index import Axis, Index, Lookup
+from stridewise.ir.layout import Layout
 from stridewise.ir.ops import OPS
 from stridewise.ir.sizes import hint, is_static
 
@@ -35,6 +36,7 @@ class Buffer:
     node: Node
     size: int = 0
     temporary: bool = False
+    layouts: tuple[Layout, ...] = ()  # How an array that the program did not make is read and written.
 
 
 class Access(NamedTuple):

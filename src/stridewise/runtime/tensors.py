@@ -120,7 +120,7 @@ class CudaTensors(Tensors, GpuArrays):
 
     def __init__(self, ordinal: int) -> None:
         super().__init__()
-        self.ordinal = ordinal
+        self.ordinal, self.hip_library = ordinal, torch._C.__file__ if torch.version.hip else None
 
     def new(self, layout: Layout) -> Recipe:
         return _guards._empty_strided_cuda, _described(layout)

@@ -77,7 +77,8 @@ class _Result(NamedTuple):
 class Assembler:
     def __init__(self, outline: Outline) -> None:
         self.outline = outline
-        self.operands = Operands(self._space if isinstance(outline, GpuOutline) else None)
+        gpu = outline.gpu if isinstance(outline, GpuOutline) else None
+        self.operands = Operands(self._space, gpu.has_buffers) if gpu else Operands()
         self.task = Task(outline, self.operands)
         self.staging = Staging(self.task)
         self.work = 0  # Beyond that of the nests.
@@ -98,7 +99,8 @@ class Assembler:
         if isinstance(outline, GpuOutline):
             width, count = operands.parameter("width", outline.width), operands.parameter("tasks", tasks)
             team = Team(width, count, outline.cluster, len(self.staging.maps))
-            tasks, threads, shared = sizes.call(pack, tasks, outline.width, scratch, outline.gpu.shared_bytes)
+            limits = outline.gpu.shared_bytes, outline.gpu.warp
+            tasks, threads, shared = sizes.call(pack, tasks, outline.width, scratch, *limits)
             block, scratch = Block(threads, shared, outline.cluster), 0
         tree = Schedule(tuple(body), tuple(operands.graph.nodes), team)
         report = outline.template, self.loads, self.traffic, outline.bulk_refusals

@@ -15,10 +15,8 @@ from stridewise.schedule.bulk import Bulk, MapOperand
 from stridewise.schedule.gpu_outline import GpuOutline
 from stridewise.schedule.operands import Window
 from stridewise.schedule.task import Task
-from stridewise.schedule.teams import WARP
+from stridewise.schedule.teams import tile_pitch
 from stridewise.schedule.tree import LINE, PIPELINE_DEPTH, TRANSPOSE_BLOCK
-
-_BANK = 4  # Bytes.
 
 
 class Staging:
@@ -58,7 +56,7 @@ class Staging:
         margin = round_up(TRANSPOSE_BLOCK * size, LINE)
         pitch = round_up(outline.tiles.get(lane, lane.extent) * size, LINE) + margin
         if isinstance(outline, GpuOutline):
-            pitch = WARP * size + max(size, _BANK)
+            pitch = tile_pitch(size)
         lead = TRANSPOSE_BLOCK * pitch + margin
         buffer = task.reserve(outline.tiles[row] * pitch, self.origins([row, lane]), load, lead)
         self.incoming[load.attr] = staged = Access(buffer, Index({row: pitch, lane: size}), load.attr.swapped)

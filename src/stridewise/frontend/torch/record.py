@@ -43,9 +43,9 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _NUMBERS = {torch.SymBool: Unknown.BOOL, torch.SymInt: Unknown.INT, torch.SymFloat: Unknown.FLOAT}
 
 
-def record(module: fx.GraphModule) -> Listing:
-    """Each node needs its fake value in `meta["val"]`."""
-    return _Recorder(module).listing
+def record(module: fx.GraphModule, target: str | None = None) -> Listing:
+    """Each node needs its fake value in `meta["val"]`. With no target, AMD's GPUs are left to PyTorch."""
+    return _Recorder(module, HOST if torch.version.hip and not target else _device_of(module)).listing
 
 
 def constant(value: Any) -> Any:
@@ -54,8 +54,8 @@ def constant(value: Any) -> Any:
 
 
 class _Recorder:
-    def __init__(self, module: fx.GraphModule) -> None:
-        self.listing = Listing(device=_device_of(module))
+    def __init__(self, module: fx.GraphModule, device: torch.device) -> None:
+        self.listing = Listing(device=device)
         self.origin: Origin | None = None
         self._refs: dict[fx.Node, Ref] = {}
         self._orders = EagerOrders()
@@ -253,10 +253,10 @@ class _Pieces(TorchDispatchMode):
 
 
 def _device_of(module: fx.GraphModule) -> torch.device:
-    """The NVIDIA GPU that the graph uses, if any. ROCm's devices are called "cuda" too."""
+    """The GPU that the graph uses, if any. ROCm's devices are called "cuda" too."""
     values = leaves([node.meta.get("val") for node in module.graph.nodes])
     devices = {value.device for value in values if isinstance(value, torch.Tensor)}
-    gpus = sorted((device for device in devices if device.type == "cuda" and not torch.version.hip), key=str)
+    gpus = sorted((device for device in devices if device.type == "cuda"), key=str)
     if len(gpus) > 1:
         raise DeviceError(
             f"expected a graph's tensors on one GPU, found them on {' and '.join(map(str, gpus))}. Compile "
