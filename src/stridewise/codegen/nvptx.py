@@ -1,18 +1,15 @@
-"""NVIDIA's instructions. Addresses in shared memory are offsets into the block's one dynamic array."""
+"""NVIDIA's instructions."""
 
 from __future__ import annotations
 
-from stridewise.codegen.instructions import Instructions
-from stridewise.codegen.text import scalar_type, type_of
+from stridewise.codegen.gpu import GpuInstructions
+from stridewise.codegen.text import type_of
 from stridewise.ir.kernel import Function, Memory, Space, Value
 
 _SPECIAL_REGISTERS = {"thread": "tid.x", "threads": "ntid.x", "block": "ctaid.x"}
-_SHARED = "@shared = external addrspace(3) global [0 x i8], align 128"
 
 
-class NvptxInstructions(Instructions):
-    attributes = "convergent"
-
+class NvptxInstructions(GpuInstructions):
     def header(self, function: Function) -> str:
         if function not in self.module.exported:
             return super().header(function)
@@ -25,9 +22,6 @@ class NvptxInstructions(Instructions):
         attributes = 'convergent nounwind "nvvm.maxnreg"="128"'
         return f"define ptx_kernel void {self.module.name(function)}({parameters}) {attributes}"
 
-    def leave(self, result: str) -> None:
-        super().leave("void" if self.function in self.module.exported else result)
-
     def op_parameter(self, result: Value, number: int) -> str:
         return self.let(
             f"load {type_of(result)}, ptr {self.let(f'getelementptr i64, ptr %words, i32 {number}')}, align 8"
@@ -37,9 +31,6 @@ class NvptxInstructions(Instructions):
         return self.let(
             f"zext i32 {self.intrinsic(f'nvvm.read.ptx.sreg.{_SPECIAL_REGISTERS[name]}', 'i32')} to i64"
         )
-
-    def op_opaque(self, result: Value, attr: None, x: Value) -> str:
-        return self.name(x)
 
     def op_bswap(self, result: Value, attr: None, x: Value) -> str:
         """Lane by lane: from sm_100 on, LLVM packs 32-bit lanes in pairs, and aborts on swapping those."""
@@ -52,36 +43,7 @@ class NvptxInstructions(Instructions):
             name = self.let(f"insertelement {type_of(x)} {name}, i32 {swapped}, i32 {lane}")
         return name
 
-    def op_patch(self, result: Value, routine: Function, needed: Value, usual: Value, *args: Value) -> str:
-        """A call under a branch for each lane, which needs no stack."""
-        if result.lanes == 1:
-            return super().op_patch(result, routine, needed, usual, *args)
-        vector, element, name = type_of(result), scalar_type(result.dtype), self.name(usual)
-        for lane in range(result.lanes):
-            flag, *scalars = (
-                self.let(f"extractelement {self.typed(x)}, i32 {lane}") for x in (needed, *args)
-            )
-            (call, done), entered_from = self.labels("patch", "patched"), self.label
-            self.line(f"br i1 {flag}, label %{call}, label %{done}")
-            self.start(call)
-            operands = ", ".join(f"{scalar_type(x.dtype)} {s}" for x, s in zip(args, scalars, strict=True))
-            exact = self.let(f"call {element} {self.module.name(routine)}({operands})")
-            patched = self.let(f"insertelement {vector} {name}, {element} {exact}, i32 {lane}")
-            self.line(f"br label %{done}")
-            self.start(done)
-            name = self.let(f"phi {vector} [{name}, %{entered_from}], [{patched}, %{call}]")
-        return name
-
     # Memory
-
-    def _space(self, memory: Memory) -> int:
-        return {Space.GLOBAL: 1, Space.READ_ONLY: 1, Space.SHARED: 3, Space.ANY: 0}[memory.space]
-
-    def _base(self, base: Value, memory: Memory) -> str:
-        if memory.space is not Space.SHARED:
-            return super()._base(base, memory)
-        self.module.declarations[_SHARED] = None
-        return self.let(f"getelementptr i8, ptr addrspace(3) @shared, {self.typed(base)}")
 
     def _shared(self, offset: Value) -> str:
         return "i32 " + self.let(
