@@ -7,7 +7,8 @@ drops a store there. So a masked-off lane needs no branch: it is pointed at the 
 from __future__ import annotations
 
 from stridewise.codegen.gpu import GpuInstructions
-from stridewise.codegen.text import type_of, vector_type
+from stridewise.codegen.text import suffix, type_of, vector_type
+from stridewise.ir.dtypes import F16, F32, F64
 from stridewise.ir.kernel import Function, Memory, Space, Value
 from stridewise.targets import BUFFER_WORD, MAX_BUFFER_BYTES
 
@@ -16,6 +17,7 @@ _PIECES = {  # By size, the types that buffer instructions move, and their suffi
     **{size: (f"i{8 * size}",) * 2 for size in (1, 2, 4, 8)},
     16: ("<4 x i32>", "v4i32"),
 }
+_REALS = {4: F32, 8: F64}
 _BLOCK_WIDTH = 12  # Its place among the arguments that the runtime adds to a version 5 code object's.
 _VERSION_5 = '!llvm.module.flags = !{!2}\n!2 = !{i32 1, !"amdhsa_code_object_version", i32 500}'
 # LLVM's optimiser would find that these go unused. Without it, the runtime would have to set up each one.
@@ -43,6 +45,24 @@ class AmdgpuInstructions(GpuInstructions):
 
     def op_parameter(self, result: Value, number: int) -> str:
         return self._constant(type_of(result), "%words", 8 * number)
+
+    # Arithmetic that LLVM would get wrong
+
+    def _hidden(self, x: Value) -> Value:
+        """The same bits, of whose origin LLVM knows nothing."""
+        hidden, real = Value(x.builder, x.dtype, x.lanes), Value(x.builder, _REALS[x.dtype.size], x.lanes)
+        self.names[real] = self.op_bitcast(real, None, x)
+        self.names[real] = self.intrinsic(f"arithmetic.fence.{suffix(real)}", type_of(real), self.typed(real))
+        self.names[hidden] = self.op_bitcast(hidden, None, real)
+        return hidden
+
+    def op_cast(self, result: Value, attr: None, x: Value) -> str:
+        """It would round a product to float16 by an FMA that adds 0, and so lose the sign of a zero."""
+        return super().op_cast(result, attr, self._hidden(x) if result.dtype is F16 else x)
+
+    def op_div(self, result: Value, attr: None, x: Value, y: Value) -> str:
+        """It would divide integers that it knows to have 24 bits by a reciprocal, and may be off by one."""
+        return self._lanewise("div", (x if x.dtype.is_float or x.dtype.size < 4 else self._hidden(x), y))
 
     # Teams
 
@@ -79,8 +99,8 @@ class AmdgpuInstructions(GpuInstructions):
         if not memory.bounds:
             return super().op_load(result, memory, base, offset, mask)
         size, places = self._pieces(result, memory, base, offset, mask)
-        piece, suffix = _PIECES[size]
-        loaded = [self.intrinsic(f"amdgcn.raw.ptr.buffer.load.{suffix}", piece, place) for place in places]
+        piece, kind = _PIECES[size]
+        loaded = [self.intrinsic(f"amdgcn.raw.ptr.buffer.load.{kind}", piece, place) for place in places]
         if len(loaded) == 1:
             return self.let(f"bitcast {piece} {loaded[0]} to {type_of(result)}")
         vector, name = f"<{len(loaded)} x {piece}>", "poison"
@@ -94,12 +114,12 @@ class AmdgpuInstructions(GpuInstructions):
         if not memory.bounds:
             return super().op_store(memory, base, offset, x, mask)
         size, places = self._pieces(x, memory, base, offset, mask)
-        piece, suffix = _PIECES[size]
+        piece, kind = _PIECES[size]
         vector = vector_type(piece, len(places))
         bits = self.let(f"bitcast {self.typed(x)} to {vector}")
         for k, place in enumerate(places):
             data = self.let(f"extractelement {vector} {bits}, i32 {k}") if len(places) > 1 else bits
-            self.intrinsic(f"amdgcn.raw.ptr.buffer.store.{suffix}", "void", f"{piece} {data}", place)
+            self.intrinsic(f"amdgcn.raw.ptr.buffer.store.{kind}", "void", f"{piece} {data}", place)
 
     def _pieces(
         self, x: Value, memory: Memory, base: Value, offset: Value, mask: Value | None

@@ -27,7 +27,7 @@ def link(code: bytes) -> bytes:
     with tempfile.TemporaryDirectory(prefix="stridewise-") as folder:
         source, linked = Path(folder, "kernel.o"), Path(folder, "kernel.hsaco")
         source.write_bytes(code)
-        command = [linker, "-shared", "--no-undefined", str(source), "-o", str(linked)]
+        command = [linker, "-flavor", "gnu", "-shared", "--no-undefined", str(source), "-o", str(linked)]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
         if done.returncode:
             raise DeviceError(

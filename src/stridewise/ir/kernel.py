@@ -115,14 +115,14 @@ class Value:
         builder = self.builder
         yes, no = builder.unify(yes, no, lanes=self.lanes)
         condition = self if self.lanes == 1 else self.splat(yes.lanes)
-        return builder.emit("select", (condition, yes, no), yes.dtype, yes.lanes)
+        return builder.lanewise("select", (condition, yes, no), yes.dtype)
 
     def cast(self, dtype: DType) -> Value:
-        return self if dtype is self.dtype else self.builder.emit("cast", (self,), dtype, self.lanes)
+        return self if dtype is self.dtype else self.builder.lanewise("cast", (self,), dtype)
 
     def bitcast(self, dtype: DType) -> Value:
         assert dtype.size == self.dtype.size, (dtype, self.dtype)
-        return self if dtype is self.dtype else self.builder.emit("bitcast", (self,), dtype, self.lanes)
+        return self if dtype is self.dtype else self.builder.lanewise("bitcast", (self,), dtype)
 
     def bits(self) -> Value:
         """The same bits, as a signed integer."""
@@ -142,6 +142,8 @@ class Value:
         """The chosen lanes of this vector followed by `other`. A pick of -1 is any value."""
         if self.scalar is not None and (other is None or other.scalar is self.scalar):
             return self.scalar.splat(len(picks))
+        if len(picks) > 1 and min(picks) == max(picks) >= 0:
+            return self.shuffle(picks[:1], other).splat(len(picks))
         operands = (self,) if other is None else (self, other)
         return self.builder.emit("shuffle", operands, self.dtype, len(picks), tuple(picks))
 
@@ -222,6 +224,14 @@ class Builder:
         self.block.append(Instruction(op, args, result, attr))
         return result
 
+    def lanewise(self, op: str, args: tuple[Value, ...], dtype: DType) -> Value:
+        """An instruction on each lane. Where no operand's lanes differ, it is done once and repeated."""
+        lanes = args[-1].lanes
+        if lanes > 1 and all(arg.scalar is not None for arg in args):
+            scalars = tuple(arg.scalar for arg in args if arg.scalar is not None)
+            return self.emit(op, scalars, dtype).splat(lanes)
+        return self.emit(op, args, dtype, lanes)
+
     def effect(self, op: str, args: tuple[Value, ...] = (), attr: Any = None) -> None:
         self.block.append(Instruction(op, args, None, attr))
 
@@ -233,7 +243,8 @@ class Builder:
 
     def vector(self, numbers: Sequence[Number], dtype: DType) -> Value:
         literal = tuple(map(dtype.represent, numbers))
-        return Value(self, dtype, len(literal), literal if len(literal) > 1 else literal[0])
+        repeats = len(literal) == 1 or (dtype is BOOL and len(set(literal)) == 1)
+        return Value(self, dtype, len(literal), literal[0] if repeats else literal)
 
     def variable(self, initial: Operand) -> Variable:
         return Variable(self.value(initial))
@@ -257,9 +268,7 @@ class Builder:
         and NaN below 0.
         """
         args = self.unify(*operands)
-        if args[0].lanes > 1 and all(arg.scalar is not None for arg in args):
-            return self.op(name, *(arg.scalar for arg in args if arg.scalar is not None)).splat(args[0].lanes)
-        return self.emit(name, args, BOOL if name in _COMPARISONS else args[0].dtype, args[0].lanes)
+        return self.lanewise(name, args, BOOL if name in _COMPARISONS else args[0].dtype)
 
     def fma(self, a: Operand, b: Operand, c: Operand) -> Value:
         return self.op("fma", a, b, c)

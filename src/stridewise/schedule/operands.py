@@ -4,8 +4,9 @@ become run-time parameters, and each access is classified by how its lanes walk 
 from __future__ import annotations
 
 import enum
+import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -14,9 +15,11 @@ from stridewise.fusion.nest import Access, Buffer, axes_of, index_of, length_of,
 from stridewise.ir.dtypes import BOOL, I64, DType, Number
 from stridewise.ir.graph import Graph, Node, reachable
 from stridewise.ir.index import Atom, Axis, Index, Lookup, Quotient
-from stridewise.ir.kernel import ANY_MEMORY, Memory, Space
-from stridewise.ir.sizes import is_static
+from stridewise.ir.kernel import ANY_MEMORY, Bounds, Memory, Space
+from stridewise.ir.layout import Layout
+from stridewise.ir.sizes import is_static, maximum, minimum
 from stridewise.schedule.tree import Site, Walk
+from stridewise.targets import BUFFER_WORD, MAX_BUFFER_BYTES
 
 _VECTOR = 16
 _MAX_RUN = 16
@@ -37,6 +40,13 @@ class Parameter(NamedTuple):
 
     number: int
     base: Buffer | Region | Node | None = None
+
+
+def reach(layouts: Sequence[Layout]) -> tuple[int, int]:
+    """The offsets of the lowest byte of any of the layouts, and of the byte after the highest."""
+    starts = [layout.address().low for layout in layouts]
+    ends = [start + layout.span for start, layout in zip(starts, layouts, strict=True)]
+    return functools.reduce(minimum, starts), functools.reduce(maximum, ends)
 
 
 class Operands:
@@ -79,6 +89,12 @@ class Operands:
 
     def mul(self, a: Node, b: Node) -> Node:
         return self.term("mul", a, b)
+
+    def bounds(self, buffer: Buffer) -> Bounds:
+        low, high = reach(buffer.layouts) if buffer.layouts else (0, buffer.size)
+        start = self.parameter((buffer, "start"), Parameter(low, buffer))
+        size = self.parameter((buffer, "size"), high - low)
+        return Bounds(start.attr, size.attr, high - low > MAX_BUFFER_BYTES)
 
     def constant(self, key: Hashable, value: Number, dtype: DType) -> Node:
         """Constants that may come from a shape, such as a mean's divisor, are parameters."""
@@ -193,10 +209,13 @@ class Translator:
         address, window = access.address, self.windows.get(access.buffer)
         space = Space.SHARED if window and window.on_chip else self.operands.spaces(access.buffer)
         steps = [address.constant, *(step for atom, step in address.terms.items() if atom is not self.lane)]
-        if walk in (Walk.FORWARD, Walk.INTERLEAVED) and all(step % _VECTOR == 0 for step in steps):
-            return Memory(space, _VECTOR)
+        bounded = self.operands.bounded and space is not Space.SHARED
+        bounds = self.operands.bounds(access.buffer) if bounded else None
+        enough = max(BUFFER_WORD, dtype.size) if bounded else _VECTOR  # For a vector to move as one.
+        if walk in (Walk.FORWARD, Walk.INTERLEAVED) and all(step % enough == 0 for step in steps):
+            return Memory(space, enough, bounds=bounds)
         natural = all(step % dtype.size == 0 for step in (*steps, self._stride(address)))
-        return Memory(space, dtype.size if natural else 1)
+        return Memory(space, dtype.size if natural else 1, bounds=bounds)
 
     def pointer(self, access: Access, size: int, per_lane: bool = False) -> tuple[Node, Node]:
         """A base address that the vector loop leaves alone, and an offset: of the first lane, or of each."""

@@ -15,7 +15,6 @@ from stridewise.schedule.tree import TEAM_HEADER
 
 TILE = 32
 """The side of a transposed tile, and the width of its team: one thread for each bank of shared memory."""
-WARP = TILE
 _BANK = 4  # Bytes.
 _BLOCK = 256
 _MAX_TEAM = 512  # More would leave each thread too few registers.
@@ -74,7 +73,7 @@ def team_tiles(
     return (*(tiles[k] for k in range(len(axes))), *(ceil_div(n, tiles[k]) for k, n in enumerate(extents)))
 
 
-def pack(tasks: int, width: int, scratch: int, limit: int, warp: int = 32) -> tuple[int, int, int]:
+def pack(tasks: int, width: int, scratch: int, limit: int, warp: int) -> tuple[int, int, int]:
     """The blocks of a launch, and the threads and shared bytes of each."""
     room = min(_SLICE_BYTES, limit - TEAM_HEADER)
     teams = 1 if width > warp else min(_BLOCK // width, max(room // max(scratch, 1), 1), tasks)

@@ -85,6 +85,8 @@ GPUS = {
     "sm_90a": Gpu(227 << 10, True, 8, has_warpgroups=True),
     "sm_100": Gpu(227 << 10, True, 8),
     "sm_120": Gpu(99 << 10, True, 8),
+    "gfx942": Gpu(64 << 10, False, 1, warp=64, buffer_flags=0x0002_7000, api="HIP"),
+    "gfx1100": Gpu(64 << 10, False, 1, warp=32, buffer_flags=0x3102_7000, api="HIP"),
 }
 NAMES = ("cpu", *_FAMILIES, *GPUS)
 
