@@ -1,4 +1,4 @@
-"""The math library and the casts, through LLVM's NVPTX back end and the emulator."""
+"""The math library and the casts, in the emulator: as the PTX that LLVM makes, and as AMD's LLVM IR."""
 
 from __future__ import annotations
 
@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 
 from stridewise import targets
-from stridewise.codegen import machine
 from stridewise.codegen.emitter import emit
-from stridewise.emulator import Module
 from stridewise.ir.dtypes import ALL, BOOL, I32, I64, U8, from_numpy
 from stridewise.ir.graph import evaluate_pointwise
 from stridewise.ir.kernel import Builder, Memory, Space
 from stridewise.ir.ops import OPS
 from stridewise.lower.math import apply, cast
+from stridewise.runtime.gpu.emulated import driver
 
 from .kernels import aligned, region
 
@@ -25,7 +24,7 @@ APPROXIMATE = {
     *("exp", "exp2", "expm1", "sinh", "cosh", "tanh", "log", "log2", "log10", "log1p", "asinh", "acosh"),
     *("atanh", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "erf", "erfc", "cbrt", "pow", "hypot"),
 }
-VARIANTS = [("sm_80", 1), ("sm_90a", 4)]  # Targets and lanes.
+VARIANTS = [("sm_80", 1), ("sm_90a", 4), ("gfx942", 1), ("gfx1100", 4)]  # Targets and lanes.
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -56,7 +55,7 @@ def emulate(routine, operands, name, lanes):
         aligned(np.resize(x, grid * THREADS * lanes)) for x in (np.zeros(1, result.dtype.numpy), *operands)
     ]
     words = np.array([array.ctypes.data for array in arrays], np.uint64).tobytes()
-    module = Module(machine.assembly(emit([builder.function], target), target))
+    _, module = driver().load(driver().compile(emit([builder.function], target), target), target)
     module.launch("kernel", grid, THREADS, 0, 1, [words], [region(array, "an array") for array in arrays])
     return arrays[0][:count]
 

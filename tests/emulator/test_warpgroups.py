@@ -200,11 +200,11 @@ def pipeline(size):
     """
 
 
-def run_pipeline(body, size=256, directives=".maxntid 384"):
+def run_pipeline(body, size=256):
     x = aligned(np.random.default_rng(0).integers(-2, 3, (2 * size, size)).astype(np.float16))
     y = aligned(np.zeros((size, size), np.float16))
     maps = b"".join(encode(each.view(np.uint16), (64, 64), 128) for each in (x, y))
-    statistics = launch(kernel(body, "", directives), x, y, size**2 // 8192, 384, 65568, maps=maps)
+    statistics = launch(kernel(body, "", ".maxnreg 168"), x, y, size**2 // 8192, 384, 65568, maps=maps)
     assert (y == np.matmul(*np.split(x.astype(np.float32), 2))).all()
     return statistics
 

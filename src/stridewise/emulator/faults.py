@@ -18,6 +18,7 @@ class Kind(StrEnum):
     MISALIGNED = "misaligned access"
     READ_ONLY = "write to read-only memory"
     UNWRITTEN = "read of unwritten memory"
+    UNDEFINED = "undefined value"
     RACE = "shared-memory race"
     GLOBAL_RACE = "global-memory race"
     MISSING_WAIT = "missing wait"

@@ -60,18 +60,11 @@ class Group(dict[Register, Array]):
 
     def each(self, value: Array) -> Array:
         """A value with an entry for every thread."""
-        return value if len(value) == len(self.threads) else value.repeat(len(self.threads))
+        return value if len(value) == len(self.threads) else value.repeat(len(self.threads), axis=0)
 
     def write_back(self) -> None:
-        machine = self.machine
         for register in self.changed:
-            value = self[register]
-            if len(self.threads) < machine.batch.size:
-                merged = np.empty(machine.batch.size, value.dtype)
-                merged[:] = machine.register(register).view(value.dtype)
-                merged[self.threads] = value
-                value = merged
-            machine.registers[register] = value
+            self.machine.assign(register, self.threads, self[register])
 
 
 class Machine:
@@ -134,8 +127,16 @@ class Machine:
             # Compilers copy undefined registers about, so reading one is no fault; it just holds junk.
             junk = int.from_bytes(bytes([POISON]) * register.dtype.itemsize)
             value = register.initial(self) if register.initial else junk
-            self.registers[register] = np.array(value, ndmin=1).astype(register.dtype)
+            self.registers[register] = np.atleast_1d(value).astype(register.dtype, copy=False)
         return self.registers[register]
+
+    def assign(self, register: Register, threads: Array, value: Array) -> None:
+        if len(threads) < self.batch.size and value is not (old := self.register(register)):
+            merged = np.empty((self.batch.size, *max(value.shape[1:], old.shape[1:])), value.dtype)
+            merged[:] = old.view(value.dtype)
+            merged[threads] = value
+            value = merged
+        self.registers[register] = value
 
     def run_kernel(self, program: Program) -> None:
         for ended in self.run(program, np.flatnonzero(self.batch.alive)):

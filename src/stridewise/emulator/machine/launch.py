@@ -21,8 +21,8 @@ class Launch:
     block: int
     cluster: int
     shared: range  # The addresses of a block's shared memory.
-    local_bytes: int
-    symbols: Mapping[str, int]  # The addresses of parameters and variables.
+    local_bytes: int = 0
+    symbols: Mapping[str, int] = field(default_factory=dict)  # The addresses of parameters and variables.
     warp: int = 32
 
     @property

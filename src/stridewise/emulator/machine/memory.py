@@ -74,10 +74,26 @@ class GlobalMemory:
         self._bytes = np.asarray(SimpleNamespace(__array_interface__=interface))
 
     def load(self, threads: Array, addresses: Array, width: int) -> Array:
+        data, unwritten = self.peek(threads, addresses, width)
+        if unwritten is not None:
+            require(
+                ~unwritten.max(axis=1),
+                threads,
+                Kind.UNWRITTEN,
+                lambda k: f"{width} bytes at {self.describe(addresses[k])}",
+            )
+        return data
+
+    def peek(self, threads: Array, addresses: Array, width: int) -> tuple[Array, Array | None]:
+        """The data, and which bytes of each access are unwritten, if any are."""
+        unwritten = None
         for region, inside in self._locate(threads, addresses, width):
             if region.written is not None:
-                self._check_written(region, region.written, threads, addresses, inside, width)
-        return self._bytes.view(UNITS[width])[units(addresses - self._base, width)]
+                flags = _flags(region.written, width)[addresses[inside] - region.address].view(bool)
+                if not flags.all():
+                    unwritten = np.zeros((len(addresses), width), bool) if unwritten is None else unwritten
+                    unwritten[inside] |= ~flags.reshape(-1, width)
+        return self._bytes.view(UNITS[width])[units(addresses - self._base, width)], unwritten
 
     def store(self, threads: Array, addresses: Array, data: Array) -> None:
         width = data.itemsize
@@ -133,25 +149,6 @@ class GlobalMemory:
             )
         check_alignment(threads, addresses, width, "global")
         return found
-
-    def _check_written(
-        self,
-        region: Region,
-        written: Array,
-        threads: Array,
-        addresses: Array,
-        inside: Array | slice,
-        width: int,
-    ) -> None:
-        offsets = addresses[inside] - region.address
-        flags = _flags(written, width)[offsets].view(bool)
-        if not flags.all():
-            require(
-                flags.reshape(-1, width).all(axis=1),
-                threads[: len(addresses)][inside],
-                Kind.UNWRITTEN,
-                lambda k: f"{width} bytes at {self.describe(region.address + offsets[k])}",
-            )
 
     def describe(self, address: int) -> str:
         def distance(region: Region) -> int:

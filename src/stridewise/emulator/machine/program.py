@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, slots=True)
 class Register:
-    """Its values are never changed in place, and have one entry if all threads agree."""
+    """Its values never change in place. They have an entry or a row for each thread, or one for all."""
 
     dtype: np.dtype[Any]
     initial: Callable[[Machine], Array | int] | None = None

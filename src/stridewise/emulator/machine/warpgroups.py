@@ -21,7 +21,6 @@ from stridewise.emulator.machine.shared import SharedMemory
 from stridewise.emulator.machine.warps import Warps
 
 THREADS = 4 * LANES
-_WHOLE_WARP = np.array([0xFFFFFFFF], np.uint32)
 _UNUSED = np.array([[1], [0], [0]], np.int32)
 _IN_FLIGHT = "a multiply that uses these registers may be in flight; wgmma.wait_group must come first"
 
@@ -103,7 +102,7 @@ class Warpgroups:
     def wait(self, threads: Array, allowed: int) -> None:
         for multiply in self.groups.finish(threads, allowed):
             self._shared.take_back(multiply.threads, multiply.places)
-        self._warps.synchronize(threads, _WHOLE_WARP)  # So any lane may speak for its warp.
+        self._warps.synchronize(threads, self._warps.all_lanes)  # So any lane may speak for its warp.
 
     def check_exit(self) -> None:
         self.groups.check_exit("a multiply may still be reading its shared memory")

@@ -16,6 +16,7 @@ from stridewise.emulator.machine.memory import units
 class Warps:
     def __init__(self, batch: Batch, clocks: Clocks) -> None:
         self._batch, self._clocks, self._width = batch, clocks, batch.launch.warp
+        self.all_lanes = self._masks(np.ones(self._width, bool))
 
     def ballot(self, threads: Array, votes: Array | bool = True) -> Array:
         """For each thread, the mask of the lanes of its warp that are among `threads` and vote yes."""

@@ -7,8 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from stridewise.emulator.faults import Array
+from stridewise.emulator.machine.builder import Reader
 from stridewise.emulator.machine.core import Group
-from stridewise.emulator.ptx.decoder import Decoder, Reader, decodes
+from stridewise.emulator.ptx.decoder import Decoder, decodes
 from stridewise.emulator.ptx.movement import SCOPE, address_in
 from stridewise.emulator.ptx.syntax import elements, split
 

@@ -7,12 +7,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from stridewise.emulator.faults import Array, Fault, Kind
-from stridewise.emulator.machine.barriers import Barriers
+from stridewise.emulator.machine.builder import Reader
 from stridewise.emulator.machine.core import Group
-from stridewise.emulator.ptx.decoder import Decoder, Reader, decodes
+from stridewise.emulator.ptx.decoder import Decoder, decodes
 from stridewise.emulator.ptx.syntax import Variable, split
-
-ALL_LANES = "0xffffffff"
 
 
 @decodes(r"bra(?:\.uni)?")
@@ -77,19 +75,16 @@ def _call(decoder: Decoder) -> None:
 # Warps
 
 
-def converge(decoder: Decoder, operand: str, excuse_exited: bool = True) -> Reader:
-    """Hold each thread until the lanes of its member mask have arrived; returns that mask's reader."""
+def _members(decoder: Decoder, operand: str, excuse_exited: bool = True) -> Reader:
+    """Wait for the lanes of a member mask; returns that mask's reader."""
     masks = decoder.reader(operand, "b32")
-    decoder.gate(
-        lambda g: g.machine.warps.absent(g.threads, masks(g), excuse_exited) == 0,
-        lambda g: g.machine.warps.diagnose(g.threads, masks(g), excuse_exited),
-    )
+    decoder.converge(masks, excuse_exited)
     return masks
 
 
 @decodes(r"bar\.warp\.sync")
 def _warp_barrier(decoder: Decoder) -> None:
-    masks = converge(decoder, decoder.operands[0])
+    masks = _members(decoder, decoder.operands[0])
     decoder.step(lambda g: g.machine.warps.synchronize(g.threads, masks(g)))
 
 
@@ -116,7 +111,7 @@ def _source_lanes(mode: str, lane: Array, offset: Array, limits: Array) -> tuple
 def _shuffle(decoder: Decoder, mode: str) -> None:
     results, *operands, members = decoder.operands
     # Hardware excuses lanes that have exited, but naming one means that a reduction has lost a part.
-    masks = converge(decoder, members, excuse_exited=False)
+    masks = _members(decoder, members, excuse_exited=False)
     value, offset, limits = (decoder.reader(operand, "s32") for operand in operands)
     result, _, predicate = results.replace(" ", "").partition("|")
     write, write_valid = decoder.writer(result, "s32"), decoder.writer(predicate or "_", "pred")
@@ -142,7 +137,7 @@ _VOTES: dict[str, Callable[[Array, Array], Array]] = {  # From the lanes in favo
 @decodes(r"vote\.sync\.(ballot)\.(b32)")
 def _vote(decoder: Decoder, mode: str, type_: str) -> None:
     result, predicate, members = decoder.operands
-    masks = converge(decoder, members)
+    masks = _members(decoder, members)
     vote, write = decoder.reader(predicate, "pred"), decoder.writer(result, type_)
 
     def run(g: Group) -> None:
@@ -157,7 +152,7 @@ def _vote(decoder: Decoder, mode: str, type_: str) -> None:
 
 @decodes(r"elect\.sync")
 def _elect(decoder: Decoder) -> None:
-    masks = converge(decoder, decoder.operands[1])
+    masks = _members(decoder, decoder.operands[1])
     lane, elected = decoder.operands[0].replace(" ", "").split("|")
     write_lane, write_elected = decoder.writer(lane, "u32"), decoder.writer(elected, "pred")
 
@@ -172,26 +167,21 @@ def _elect(decoder: Decoder) -> None:
 # Blocks and clusters
 
 
-def _wait(decoder: Decoder, barriers: Callable[[Group], Barriers]) -> None:
-    decoder.gate(lambda g: barriers(g).is_open(g.threads), lambda g: barriers(g).diagnose(g.threads))
-    decoder.step(lambda g: barriers(g).leave(g.threads))
-
-
 @decodes(r"(bar|barrier)(?:\.cta)?\.(sync|arrive)(\.aligned)?")
 def _block_barrier(decoder: Decoder, spelling: str, action: str, aligned: str) -> None:
     if aligned or spelling == "bar":
-        converge(decoder, ALL_LANES)
+        decoder.converge()
     name, quorum = (decoder.reader(operand, "u32") for operand in [*decoder.operands, "0"][:2])
     decoder.step(lambda g: g.machine.block_barriers.arrive(g.threads, name(g), quorum(g)))
     if action == "sync":
-        _wait(decoder, lambda g: g.machine.block_barriers)
+        decoder.wait_at(lambda g: g.machine.block_barriers)
 
 
 @decodes(r"barrier\.cluster\.(arrive|wait)(?:\.release|\.acquire|(\.relaxed))?(\.aligned)?")
 def _cluster_barrier(decoder: Decoder, action: str, relaxed: str, aligned: str) -> None:
     if aligned:
-        converge(decoder, ALL_LANES)
+        decoder.converge()
     if action == "arrive":
         decoder.step(lambda g: g.machine.cluster_barriers.arrive(g.threads, release=not relaxed))
     else:
-        _wait(decoder, lambda g: g.machine.cluster_barriers)
+        decoder.wait_at(lambda g: g.machine.cluster_barriers)

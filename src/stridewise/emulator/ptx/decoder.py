@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from stridewise.emulator.faults import Array, EmulatorError, Fault, Kind
+from stridewise.emulator.faults import Array, EmulatorError, Kind
+from stridewise.emulator.machine.builder import Builder, Reader
 from stridewise.emulator.machine.core import Group, Machine
-from stridewise.emulator.machine.program import Block, Gate, Program, Register, Step
+from stridewise.emulator.machine.program import Block, Program, Register
 from stridewise.emulator.ptx.syntax import TYPES, Function, Label, Scope, Statement, Unit, Variable, literal
 
-Reader = Callable[[Group], Array]
 Writer = Callable[[Group, Array], None]
 Handler = Callable[["Decoder"], None]
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -152,18 +152,17 @@ def _align(address: int, alignment: int) -> int:
     return -(-address // alignment) * alignment
 
 
-class Decoder:
+class Decoder(Builder):
     """Decodes one function. A handler reads `operands`, and appends steps and gates."""
 
     statement: Statement
 
     def __init__(self, kernel: Kernel, function: Function) -> None:
+        super().__init__()
         self.kernel, self.function = kernel, function
         self._starts = {label.position: Block() for label in function.labels}
-        self._block, self._end = Block(), Block()
+        self._end = Block()
         self._registers: dict[tuple[Scope | None, str], Register] = {}
-        self._reads: list[Register] = []
-        self._writes: list[Register] = []
 
     @property
     def operands(self) -> list[str]:
@@ -187,7 +186,7 @@ class Decoder:
         return Program(entry)
 
     def _decode(self, handler: Handler) -> None:
-        self._reads, self._writes = [], []
+        self._begin(self.statement.source)
         guard = self.statement.guard
         if guard is None:
             return handler(self)
@@ -201,17 +200,7 @@ class Decoder:
         fork.condition = self.register(guard.lstrip("!"))
         fork.targets = (taken, skipped) if guard.startswith("!") else (skipped, taken)
 
-    # Steps and control flow
-
-    def step(
-        self, run: Callable[[Group], None], in_flight: Sequence[Register] = (), is_move: bool = False
-    ) -> None:
-        """Append a step that uses all of the statement's readers and writers so far."""
-        reads, writes = tuple(self._reads), tuple(self._writes)
-        self._block.steps.append(Step(run, self.statement.source, reads, writes, in_flight, is_move))
-
-    def gate(self, is_open: Callable[[Group], Array], diagnose: Callable[[Group], Fault]) -> None:
-        self._continue_in(Block(Gate(is_open, diagnose, self.statement.source, tuple(self._reads))))
+    # Control flow
 
     def jump(self, label: str | None) -> None:
         """Leave for a label, or for the function's end."""
@@ -220,9 +209,6 @@ class Decoder:
             raise ValueError(f"{label} is not a label")
         self._block.targets = (self._starts[target.position] if isinstance(target, Label) else self._end,)
         self._block = Block()
-
-    def _continue_in(self, block: Block) -> None:
-        self._block.targets, self._block = (block,), block
 
     def compute(self, operation: Operation) -> None:
         function, (results, *operands) = operation.function, self.operands

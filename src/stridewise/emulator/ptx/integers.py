@@ -1,4 +1,4 @@
-"""Integer, bit and predicate instructions. Where the manual leaves a result open, it is all ones."""
+"""Integer, bit and predicate instructions."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.emulator.arithmetic import ARITHMETIC, leading_zeros
 from stridewise.emulator.faults import Array
 from stridewise.emulator.ptx.decoder import Operation, computes
 from stridewise.emulator.ptx.syntax import TYPES
@@ -25,27 +26,6 @@ def packed(operation: Operation, suffix: str) -> Operation:
         return result.reshape(-1).view(TYPES[whole])
 
     return Operation(on_halves, whole, [whole] * len(operation.operands))
-
-
-def _remainder(a: Array, b: Array) -> Array:
-    return np.where(b == 0, ~np.zeros_like(b), np.fmod(a, b))
-
-
-def _quotient(a: Array, b: Array) -> Array:
-    return np.where(b == 0, ~np.zeros_like(b), (a - np.fmod(a, b)) // b)
-
-
-ARITHMETIC: dict[str, Callable[..., Array]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "div": _quotient,
-    "rem": _remainder,
-}
 
 
 @computes(r"(add|sub|min|max|div|rem)\." + _INTEGER + "(x2)?")
@@ -110,12 +90,6 @@ def _funnel_shift(direction: str, mode: str) -> Operation:
     return Operation(shift, "b32", ["b32"] * 3)
 
 
-def _leading_zeros(x: Array) -> Array:
-    for distance in (1, 2, 4, 8, 16, 32):
-        x = x | x >> distance
-    return np.bitwise_count(~x).astype(np.uint32)
-
-
 def _reversed_bits(x: Array) -> Array:
     return np.packbits(np.unpackbits(x.byteswap().view(np.uint8)), bitorder="little").view(x.dtype)
 
@@ -124,7 +98,7 @@ def _reversed_bits(x: Array) -> Array:
 def _count(name: str, type_: str) -> Operation:
     if name == "brev":
         return Operation(_reversed_bits, type_, [type_])
-    count = _leading_zeros if name == "clz" else lambda x: np.bitwise_count(x).astype(np.uint32)
+    count = leading_zeros if name == "clz" else lambda x: np.bitwise_count(x).astype(np.uint32)
     return Operation(count, "u32", [type_])
 
 

@@ -8,14 +8,12 @@ import numpy as np
 
 from stridewise.emulator.faults import Array, Fault, Kind
 from stridewise.emulator.machine import fragments
+from stridewise.emulator.machine.builder import Reader
 from stridewise.emulator.machine.core import Group
 from stridewise.emulator.machine.warpgroups import THREADS
-from stridewise.emulator.ptx.control import ALL_LANES, converge
-from stridewise.emulator.ptx.decoder import Decoder, Reader, Writer, decodes
+from stridewise.emulator.ptx.decoder import Decoder, Writer, decodes
 from stridewise.emulator.ptx.movement import address_in
 from stridewise.emulator.ptx.syntax import TYPES, elements
-
-_REGISTER_FILE = 1 << 16
 
 
 def _names(operand: str, count: int) -> list[str]:
@@ -40,10 +38,6 @@ def _writer(decoder: Decoder, operand: str, count: int) -> Writer:
     return write_all
 
 
-def _whole_warp(decoder: Decoder) -> None:
-    converge(decoder, ALL_LANES, excuse_exited=False)
-
-
 def _whole_warpgroup(decoder: Decoder) -> None:
     decoder.gate(
         lambda g: g.machine.warpgroups.present(g.threads) == THREADS,
@@ -54,7 +48,7 @@ def _whole_warpgroup(decoder: Decoder) -> None:
 @decodes(r"(ld|st)matrix\.sync\.aligned\.m8n8\.x([124])(\.trans)?(\.shared(?:::cta)?)?\.b16")
 @decodes(r"(ld|st)matrix\.sync\.aligned\.x([124])(\.trans)?\.m8n8(\.shared(?:::cta)?)?\.b16")
 def _move_tiles(decoder: Decoder, action: str, count: str, transpose: str, space: str) -> None:
-    _whole_warp(decoder)
+    decoder.converge(excuse_exited=False)
     registers, location = decoder.operands if action == "ld" else decoder.operands[::-1]
     tiles, address = int(count), address_in(decoder, location, "shared", not space)
 
@@ -77,7 +71,7 @@ def _move_tiles(decoder: Decoder, action: str, count: str, transpose: str, space
 
 @decodes(r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(b?f16)\.\1\.f32")
 def _warp_multiply(decoder: Decoder, type_: str) -> None:
-    _whole_warp(decoder)
+    decoder.converge(excuse_exited=False)
     result, left, right, addend = decoder.operands
     a, b = _reader(decoder, left, 4, type_), _reader(decoder, right, 2, type_)
     c, write = _reader(decoder, addend, 4, "f32"), _writer(decoder, result, 4)
@@ -150,18 +144,12 @@ def _order_multiplies(decoder: Decoder, action: str) -> None:
         decoder.step(lambda g: g.machine.warpgroups.wait(g.threads, allowed))
 
 
-def _registers_at_launch(directives: dict[str, int]) -> int:
-    threads = directives.get("reqntid", directives.get("maxntid", 0)) * directives.get("minnctapersm", 1)
-    if not threads and "maxnreg" not in directives:
-        raise ValueError("the kernel must fix its registers at launch, by .maxnreg or .maxntid")
-    return min(directives.get("maxnreg", 256), _REGISTER_FILE // max(threads, 1) // 8 * 8)
-
-
 @decodes(r"setmaxnreg\.(inc|dec)\.sync\.aligned\.u32")
 def _trade_registers(decoder: Decoder, action: str) -> None:
     if (count := int(decoder.operands[0], 0)) not in range(24, 257, 8):
         raise ValueError("the count must be a multiple of 8, from 24 to 256")
-    initial = _registers_at_launch(decoder.kernel.entry.directives)
+    if not (initial := decoder.kernel.entry.directives.get("maxnreg", 0)):
+        raise ValueError("the kernel must fix its registers at launch with .maxnreg")
     _whole_warpgroup(decoder)
     if action == "inc":
         detail = f"the block, launched with {initial} registers a thread, never frees enough for {count}"

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
-import numpy as np
-
-from stridewise.emulator.faults import Array, EmulatorError, Kind
-from stridewise.emulator.machine.core import run_grid
-from stridewise.emulator.machine.launch import Launch, Statistics
-from stridewise.emulator.machine.memory import Region
+from stridewise.emulator.faults import EmulatorError, Kind
+from stridewise.emulator.machine.launch import Launch
+from stridewise.emulator.machine.modules import LoadedModule, Prepared, Segment, Symbol, check_limits
 from stridewise.emulator.ptx import asynchrony, control, integers, matrices, movement, reals  # noqa: F401
 from stridewise.emulator.ptx.decoder import Kernel
-from stridewise.emulator.ptx.syntax import Function, Variable, parse
+from stridewise.emulator.ptx.syntax import Function, parse
 
 _SHARED_KIB = {80: 163, 90: 227, 100: 227}  # For a block, by architecture. Consumer GPUs have 99.
 
@@ -21,54 +19,28 @@ _parsed = functools.lru_cache(64)(parse)
 _decoded = functools.lru_cache(64)(Kernel)
 
 
-class _Segment:
-    """Host memory that holds variables."""
-
-    def __init__(self, variables: Sequence[Variable], contents: Sequence[bytes]) -> None:
-        self._bytes: Array = np.zeros(sum(v.size + 2 * v.alignment for v in variables), np.uint8)
-        self.regions = []
-        start = end = self._bytes.ctypes.data
-        for variable, content in zip(variables, contents, strict=True):
-            address = end + variable.alignment - end % variable.alignment  # A gap, to catch overruns.
-            self._bytes[address - start :][: len(content)] = np.frombuffer(content, np.uint8)
-            self.regions.append(Region(address, variable.size, variable.name, variable.space == "global"))
-            end = address + variable.size
-
-
-class Module:
+class Module(LoadedModule):
     """Kernels are decoded when they are first launched, and shared between modules with the same text."""
 
     def __init__(self, ptx: str) -> None:
         self._unit = _parsed(ptx)
-        self._variables = _Segment(self._unit.variables, [v.initial for v in self._unit.variables])
+        self._variables = Segment(
+            [
+                Symbol(v.name, v.initial.ljust(v.size, b"\0"), v.alignment, v.space == "global")
+                for v in self._unit.variables
+            ]
+        )
 
     def parameter_sizes(self, name: str) -> list[int]:
         return [parameter.size for parameter in self._entry(name).parameters]
 
-    def launch(
-        self,
-        name: str,
-        grid: int,
-        block: int,
-        shared_bytes: int,
-        cluster: int,
-        parameters: Sequence[bytes],
-        regions: Sequence[Region],
-    ) -> Statistics:
-        """Run `grid` blocks of `block` threads, in clusters of `cluster` blocks, to completion.
-
-        The kernel may touch only `regions`. Raises EmulatorError at its first fault.
-        """
+    def _prepare(self, name: str, request: Launch, parameters: Sequence[bytes]) -> Prepared:
         kernel = _decoded(self._unit, self._entry(name))
-        sizes, expected = [len(parameter) for parameter in parameters], self.parameter_sizes(name)
-        if sizes != expected:
-            raise EmulatorError(Kind.LAUNCH, f"{name} takes parameters of {expected} bytes, not {sizes}")
-        arguments = _Segment(kernel.entry.parameters, parameters)
-        own = [*self._variables.regions, *arguments.regions]
-        symbols = {region.name: region.address for region in own}
-        launch = Launch(grid, block, cluster, kernel.shared(shared_bytes), kernel.local_bytes, symbols)
+        pairs = zip(kernel.entry.parameters, parameters, strict=True)
+        arguments = Segment([Symbol(v.name, content, v.alignment) for v, content in pairs])
+        launch = replace(request, shared=kernel.shared(len(request.shared)), local_bytes=kernel.local_bytes)
         self._check(kernel.entry, launch)
-        return run_grid(kernel.program, launch, [*regions, *own])
+        return kernel.program, launch, [self._variables, arguments]
 
     def _entry(self, name: str) -> Function:
         function = self._unit.functions.get(name)
@@ -91,8 +63,6 @@ class Module:
             ("blocks in a cluster", launch.cluster, blocks or 1, blocks or most_blocks),
             ("bytes of shared memory", len(launch.shared), 0, 1024 * _SHARED_KIB.get(architecture, 99)),
         )
-        for what, found, low, high in limits:
-            if not low <= found <= high:
-                raise EmulatorError(Kind.LAUNCH, f"{entry.name} takes {low} to {high} {what}, not {found}")
+        check_limits(entry.name, *limits)
         if launch.grid % launch.cluster:
             raise EmulatorError(Kind.LAUNCH, f"{launch.grid} blocks don't make clusters of {launch.cluster}")

@@ -10,12 +10,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from stridewise.emulator.arithmetic import ARITHMETIC
 from stridewise.emulator.faults import Array, Kind, require
+from stridewise.emulator.machine.builder import Reader
 from stridewise.emulator.machine.core import Group, Machine
 from stridewise.emulator.machine.memory import UNITS
 from stridewise.emulator.machine.shared import RANK_SHIFT
-from stridewise.emulator.ptx.decoder import Decoder, Operation, Reader, computes, decodes
-from stridewise.emulator.ptx.integers import ARITHMETIC
+from stridewise.emulator.ptx.decoder import Decoder, Operation, computes, decodes
 from stridewise.emulator.ptx.syntax import TYPES, Variable, elements
 
 _WINDOW_SHIFT = 60

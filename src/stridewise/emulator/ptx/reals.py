@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from stridewise.emulator import floats
+from stridewise.emulator.arithmetic import ARITHMETIC, COMPARISONS
 from stridewise.emulator.faults import Array
 from stridewise.emulator.floats import bits
 from stridewise.emulator.ptx.decoder import Operation, computes
-from stridewise.emulator.ptx.integers import ARITHMETIC, packed
+from stridewise.emulator.ptx.integers import packed
 from stridewise.emulator.ptx.syntax import TYPES
 
 Function = Callable[..., Array]
@@ -101,22 +102,8 @@ def _copysign(type_: str) -> Operation:
 
 # Comparisons
 
-_COMPARISONS: dict[str, Function] = {
-    "eq": np.equal,
-    "ne": lambda a, b: (a < b) | (a > b),
-    **dict.fromkeys(("lt", "lo"), np.less),
-    **dict.fromkeys(("le", "ls"), np.less_equal),
-    **dict.fromkeys(("gt", "hi"), np.greater),
-    **dict.fromkeys(("ge", "hs"), np.greater_equal),
-    "equ": lambda a, b: ~((a < b) | (a > b)),
-    "neu": np.not_equal,
-    "ltu": lambda a, b: ~(a >= b),
-    "leu": lambda a, b: ~(a > b),
-    "gtu": lambda a, b: ~(a <= b),
-    "geu": lambda a, b: ~(a < b),
-    "num": lambda a, b: (a == a) & (b == b),
-    "nan": lambda a, b: (a != a) | (b != b),
-}
+_UNSIGNED = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
+_COMPARISONS = COMPARISONS | {name: COMPARISONS[signed] for name, signed in _UNSIGNED.items()}
 _SETP = rf"setp\.({'|'.join(_COMPARISONS)})"
 
 

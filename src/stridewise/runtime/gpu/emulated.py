@@ -18,7 +18,6 @@ import numpy as np
 
 from stridewise import emulator
 from stridewise.fusion.nest import Buffer
-from stridewise.ir import sizes
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.layout import Layout
 from stridewise.runtime import entry
@@ -27,6 +26,7 @@ from stridewise.runtime.gpu.driver import KERNEL_NAME, Driver, Entries, StatusWo
 from stridewise.runtime.gpu.linker import GpuLinker
 from stridewise.runtime.segments import Key, Places, Segment, is_scalar, keys_of, layout_of
 from stridewise.runtime.words import WORD
+from stridewise.schedule.operands import reach
 from stridewise.targets import Target
 
 _CLUSTER_DIMENSION = 4
@@ -60,7 +60,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 
 class EmulatedDriver(Driver):
-    """A launch has finished when it returns. A kernel's handle is the address of its `emulator.Module`."""
+    """A launch has finished when it returns. A kernel's handle is the address of its module."""
 
     context = 1
 
@@ -72,8 +72,14 @@ class EmulatedDriver(Driver):
         ]
         self.entries = Entries(*(ctypes.cast(callback, c_void_p).value or 0 for callback in self._callbacks))
 
-    def load(self, code: bytes, target: Target) -> tuple[int, Any]:
-        module = emulator.Module(code.decode())
+    def compile(self, text: str, target: Target) -> bytes:
+        """An AMD kernel runs as LLVM IR, but LLVM must still be able to compile it."""
+        assembly = super().compile(text, target)
+        return text.encode() if _is_amd(target) else assembly
+
+    def load(self, code: bytes, target: Target) -> tuple[int, emulator.LoadedModule]:
+        text = code.decode()
+        module = emulator.AmdModule(text, target.cpu) if _is_amd(target) else emulator.Module(text)
         return id(module), module
 
     def status_word(self) -> StatusWord:
@@ -91,7 +97,7 @@ class EmulatedDriver(Driver):
             return 1
         return 0
 
-    def _launch(self, pointer: Any, module: emulator.Module, arguments: Any, _extra: None) -> None:
+    def _launch(self, pointer: Any, module: emulator.LoadedModule, arguments: Any, _extra: None) -> None:
         config, cluster = pointer.contents, 1
         for attribute in config.attributes[: config.attribute_count]:
             assert attribute.id == _CLUSTER_DIMENSION and attribute.value[1:3] == [1, 1]
@@ -116,6 +122,10 @@ class EmulatedDriver(Driver):
 
     def _pop_context(self, context: Any) -> None:
         context[0] = self.thread.contexts.pop()
+
+
+def _is_amd(target: Target) -> bool:
+    return target.architecture == "amdgcn"
 
 
 class _ThreadState(threading.local):
@@ -180,9 +190,7 @@ class EmulatedLinker(GpuLinker):
             fresh = key in segment.fresh or key in segment.temporaries
             return _Extent(slot, offset, offset + layout_of(key).span, 1, True, fresh)
         layouts: list[Layout] = [access.attr for access in self._accesses[key]]
-        starts = [layout.address().low for layout in layouts]
-        ends = [start + layout.span for start, layout in zip(starts, layouts, strict=True)]
-        low, high = functools.reduce(sizes.minimum, starts), functools.reduce(sizes.maximum, ends)
+        low, high = reach(layouts)
         written = any(access.op == "write" for access in self._accesses[key])
         return _Extent(slot, low, high, max(layout.dtype.size for layout in layouts), written, False)
 
