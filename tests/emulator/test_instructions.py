@@ -84,6 +84,7 @@ INTEGER_CASES = [  # The result's dtype and the operands'; "n" is a small count.
     ("bfi.b32", "u4 u4 u4 n n", inserted),
     ("bfi.b64", "u8 u8 u8 n n", inserted),
     ("prmt.b32", "u4 u4 u4 u4", permuted),
+    ("min.relu.s32", "i4 i4 i4", lambda a, b: max(min(a, b), 0)),
     ("lop3.b32 %d, %a, %b, %c, 0xCA;", "u4 u4 u4 u4", lambda a, b, c: a & b | ~a & c),
     (
         "max.s16x2",

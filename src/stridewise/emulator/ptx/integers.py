@@ -34,6 +34,11 @@ def _binary(name: str, type_: str, pair: str) -> Operation:
     return packed(Operation(ARITHMETIC[name], type_, [type_] * 2), pair)
 
 
+@computes(r"(min|max)\.relu\.(s16|s32)(x2)?")
+def _rectified(name: str, type_: str, pair: str) -> Operation:
+    return packed(Operation(lambda a, b: np.maximum(ARITHMETIC[name](a, b), 0), type_, [type_] * 2), pair)
+
+
 @computes(r"(neg|abs)\.(s16|s32|s64)")
 @computes(r"(not)\.(b16|b32|b64|pred)")
 def _unary(name: str, type_: str) -> Operation:
