@@ -19,6 +19,7 @@ from stridewise.ir import sizes
 from stridewise.ir.graph import Node
 from stridewise.runtime.arrays import Arrays, Recipe
 from stridewise.runtime.native import as_words, runtime
+from stridewise.runtime.probe import Probe
 from stridewise.runtime.segments import Key, Segment, is_scalar, keys_of, layout_of
 from stridewise.schedule.build import Launch
 from stridewise.targets import Target
@@ -68,10 +69,15 @@ class Linker:
         self._words: list[int] = []  # The tables that hold a symbolic size.
 
     def link(
-        self, steps: Sequence[Launch | Node], outputs: Sequence[Node], inputs: int, boxed: bool
+        self,
+        steps: Sequence[Launch | Node],
+        outputs: Sequence[Node],
+        inputs: int,
+        boxed: bool,
+        probe: Probe | None = None,
     ) -> Callable[..., Any]:
         """A function from the inputs to a tuple of the outputs. A boxed one takes a list, and empties it."""
-        runs = _runs(steps, _SEGMENT_BYTES if boxed else math.inf)
+        runs = _runs(steps, 0 if probe else _SEGMENT_BYTES if boxed else math.inf)
         used = [_used_by(run) for run in runs]
         last_use = {key: number for number, keys in enumerate([*used, map(_root, outputs)]) for key in keys}
         numbers = {key.attr for key in last_use if is_scalar(key)}  # A kernel may read a tensor as a number.
@@ -80,18 +86,33 @@ class Linker:
             if isinstance(key, Node) and key.op == "result":
                 results.setdefault(key.args[0], []).append(key)
         self._order: dict[Key, int] = {node: position for position, node in enumerate(outputs)}
+        parameters = [f"x{slot}" for slot in range(inputs)]
+        if probe:
+            self._lines.append(self._apply((probe.begin, ()), *parameters))
         for number, run in enumerate(runs):
+            start = len(self._lines)
             if isinstance(run[0], Node):
                 self._call(run[0], results.get(run[0], ()))
             else:
                 local = {key for key in used[number] if last_use[key] == number}
                 self._segment([step for step in run if isinstance(step, Launch)], used[number], local)
+            if probe:
+                keys = [*run[0].args, *results.get(run[0], ())] if isinstance(run[0], Node) else used[number]
+                self._show(probe, number, start, keys)
             dead = [key for key in used[number] if last_use[key] == number < len(runs) - 1]
             dead = [key for key in dead if key in self._names or (boxed and _is_argument(key, numbers))]
             self._lines += [f"del {_listed(map(self._spell, dead))}"] if dead else []
-        return self._define(
-            _listed(f"x{slot}" for slot in range(inputs)), _listed(map(self._spell, outputs)), boxed
-        )
+        return self._define(_listed(parameters), _listed(map(self._spell, outputs)), boxed)
+
+    def _show(self, probe: Probe, number: int, start: int, keys: Iterable[Key]) -> None:
+        """Put the lines from `start` inside the probe's step, and then show it what they used and made."""
+        self._lines[start:] = [
+            f"with {self._apply((probe.step, (number,)))}:",
+            *(f"    {line}" for line in self._lines[start:]),
+        ]
+        visible = [key for key in keys if key in self._names or isinstance(key, Node)]
+        values = _listed(f"{self._constant(key)}: {self._spell(key)}" for key in visible)
+        self._lines.append(f"{self._constant(probe.saw)}({number}, {{{values}}})")
 
     def _define(self, parameters: str, results: str, boxed: bool) -> Callable[..., Any]:
         if not boxed and not self._symbols and self._lines == [f"({results}) = k0({parameters})"]:
