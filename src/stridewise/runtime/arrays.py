@@ -45,9 +45,10 @@ class Arrays:
 
 
 class GpuArrays(Arrays, abc.ABC):
-    """A library's arrays on one CUDA device. Their memory is the library's, and so is the stream."""
+    """A library's arrays on one GPU. Their memory is the library's, and so is the stream."""
 
     ordinal: int
+    hip_library: str | None = None  # On an AMD GPU: a file of the library's that is linked with HIP.
     operand = "{}"  # The Python that turns an array into what `input_kind` says.
 
     @abc.abstractmethod
