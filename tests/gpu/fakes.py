@@ -6,9 +6,12 @@ import functools
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
+import torch
 from cuda.bindings import driver as bindings
 
 from stridewise import emulator
+from stridewise.pytorch import compiled
+from stridewise.runtime import tensors
 from stridewise.runtime.gpu.emulated import EmulatedDriver
 
 SUCCESS = bindings.CUresult.CUDA_SUCCESS
@@ -175,5 +178,21 @@ def cupy_on(gpu):
     return cupy
 
 
-def bytes_at(address, size):
-    return (ctypes.c_uint8 * size).from_address(address)
+def empty_on(gpu, shape, strides, dtype):
+    size = torch.empty_strided(shape, strides, dtype=dtype).untyped_storage().nbytes()
+    memory = (ctypes.c_uint8 * size).from_address(gpu.allocate(size))
+    return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
+
+
+def pretend_cuda(gpu, monkeypatch):
+    """Let host tensors on the GPU's heap stand for CUDA's, on stream 77."""
+
+    def tensors_on(device):
+        return tensors.CudaTensors(device.index) if device.type == "cuda" else tensors.tensors_on(device)
+
+    monkeypatch.setattr(
+        tensors, "_guards", SimpleNamespace(_empty_strided_cuda=functools.partial(empty_on, gpu))
+    )
+    monkeypatch.setattr(compiled, "tensors_on", tensors_on)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda ordinal: 77, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)

@@ -3,7 +3,6 @@
 import functools
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +18,6 @@ from stridewise import emulator
 from stridewise.frontend.torch import import_graph, record
 from stridewise.options import Options
 from stridewise.pytorch import compiled
-from stridewise.runtime import tensors
 from stridewise.runtime.gpu import cuda, emulated
 
 EMULATED = {"target": "sm_90a", "emulate": True, "strict": True}
@@ -356,22 +354,12 @@ class TestCudaTensors:
     aten = torch.ops.aten
 
     def test_host_scalars_are_parameters(self, api, monkeypatch):
-        """Host tensors on the fake GPU's heap stand for CUDA's."""
-
-        def empty(shape, strides, dtype):
-            size = torch.empty_strided(shape, strides, dtype=dtype).untyped_storage().nbytes()
-            memory = fakes.bytes_at(api.gpu.allocate(size), size)
-            return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
-
         def f(x, scale):
             return self.aten.mul(x, self.aten.add(self.aten.alias(scale), 1)), self.aten.neg(scale)
 
         graph = compiled.compile_aten(graph_of(f, self.ROWS, self.NUMBER)[0], Options(strict=True))
-        monkeypatch.setattr(tensors, "_guards", SimpleNamespace(_empty_strided_cuda=empty))
-        monkeypatch.setattr(compiled, "tensors_on", lambda device: tensors.CudaTensors(device.index))
-        monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda ordinal: 77, raising=False)
-        monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
-        x = empty((8, 16), (16, 1), torch.float32).normal_()
+        fakes.pretend_cuda(api.gpu, monkeypatch)
+        x = fakes.empty_on(api.gpu, (8, 16), (16, 1), torch.float32).normal_()
         for scale in map(torch.tensor, (0.5, -3.0)):
             found = graph([x, scale])
             api.gpu.synchronize()
