@@ -7,7 +7,7 @@ from stridewise.codegen.instructions import Instructions
 from stridewise.codegen.text import scalar_type, type_of
 from stridewise.ir.kernel import Function, Memory, Space, Value
 
-_SHARED = "@shared = external addrspace(3) global [0 x i8], align 128"
+_SHARED = "@shared = external addrspace(3) global [0 x i8], align 1024"  # The period of the widest swizzle.
 
 
 class GpuInstructions(Instructions):
@@ -43,5 +43,8 @@ class GpuInstructions(Instructions):
     def _base(self, base: Value, memory: Memory) -> str:
         if memory.space is not Space.SHARED:
             return super()._base(base, memory)
+        return self.let(f"getelementptr i8, ptr addrspace(3) {self._shared_array()}, {self.typed(base)}")
+
+    def _shared_array(self) -> str:
         self.module.declarations[_SHARED] = None
-        return self.let(f"getelementptr i8, ptr addrspace(3) @shared, {self.typed(base)}")
+        return "@shared"
