@@ -18,7 +18,7 @@ from stridewise.emulator.faults import Array, EmulatorError, Kind
 from stridewise.emulator.llvm import syntax
 from stridewise.emulator.llvm.syntax import NAME, Function, Instruction, Type, Unit
 from stridewise.emulator.llvm.values import CLEAN, Value, Variable, by_lane, in_full, shadow_for
-from stridewise.emulator.machine.builder import Builder, Reader
+from stridewise.emulator.machine.builder import Builder, Reader, once_each
 from stridewise.emulator.machine.core import Group
 from stridewise.emulator.machine.program import Block, Program, Register
 
@@ -56,16 +56,8 @@ class Kernel:
         self.unit, self.buffer_flags = unit, buffer_flags
         # Above zero, so that a null address faults; and it gets no more alignment than it declares.
         self.shared_origin = 1024 + max(unit.shared.values(), default=16)
-        self._decoders: dict[Function, Decoder | None] = {}
+        self.decode = once_each(functools.partial(Decoder, self))
         self.program = self.decode(entry).program
-
-    def decode(self, function: Function) -> Decoder:
-        if function not in self._decoders:
-            self._decoders[function] = None
-            self._decoders[function] = Decoder(self, function)
-        if (decoder := self._decoders[function]) is None:
-            raise ValueError("recursion is not emulated")
-        return decoder
 
 
 class Decoder(Builder):
@@ -190,11 +182,9 @@ class Decoder(Builder):
         fork, register = self._block, Register(np.dtype(bool))
         self._writes.append(register)
         self.step(lambda g: g.__setitem__(register, condition(g)))
-        fork.targets, fork.condition = (
-            (Block(), Block()),
-            register,
-        )  # Where each target's phis get their values.
-        for self._block, label in zip(fork.targets, (no, yes), strict=True):
+        fork.targets, fork.condition = (Block(), Block()), register
+        for edge, label in zip(fork.targets, (no, yes), strict=True):
+            self._block = edge  # Where the target's phis get their values.
             self.jump(label)
 
     def phi(self, type_: Type, incoming: dict[str, str]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from stridewise.emulator.faults import Array, Fault
 from stridewise.emulator.machine.barriers import Barriers
@@ -10,6 +11,23 @@ from stridewise.emulator.machine.core import Group
 from stridewise.emulator.machine.program import Block, Gate, Register, Step
 
 Reader = Callable[[Group], Array]
+_Function = TypeVar("_Function")
+_Decoded = TypeVar("_Decoded")
+
+
+def once_each(decode: Callable[[_Function], _Decoded]) -> Callable[[_Function], _Decoded]:
+    """Decode each function when it is first called, and refuse one that comes to call itself."""
+    known: dict[_Function, _Decoded | None] = {}
+
+    def lookup(function: _Function) -> _Decoded:
+        if function not in known:
+            known[function] = None
+            known[function] = decode(function)
+        if (decoded := known[function]) is None:
+            raise ValueError("recursion is not emulated")
+        return decoded
+
+    return lookup
 
 
 def _all_lanes(group: Group) -> Array:

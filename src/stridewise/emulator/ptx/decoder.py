@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from stridewise.emulator.faults import Array, EmulatorError, Kind
-from stridewise.emulator.machine.builder import Builder, Reader
+from stridewise.emulator.machine.builder import Builder, Reader, once_each
 from stridewise.emulator.machine.core import Group, Machine
 from stridewise.emulator.machine.program import Block, Program, Register
 from stridewise.emulator.ptx.syntax import TYPES, Function, Label, Scope, Statement, Unit, Variable, literal
@@ -99,17 +99,11 @@ class Kernel:
         self._static_shared = range(self._SHARED_ORIGIN, self._SHARED_ORIGIN)
         self._dynamic_alignment = 16
         self._addresses: dict[Variable, int] = {}
-        self._programs: dict[Function, Program | None] = {}
+        self.decode = once_each(self._decode)
         self.program = self.decode(entry)
 
-    def decode(self, function: Function) -> Program:
-        if function not in self._programs:
-            self._programs[function] = None
-            self._programs[function] = Decoder(self, function).program()
-        program = self._programs[function]
-        if program is None:
-            raise ValueError("recursion is not emulated")
-        return program
+    def _decode(self, function: Function) -> Program:
+        return Decoder(self, function).program()
 
     def shared(self, dynamic_bytes: int) -> range:
         """The addresses of a block's shared memory, in which the dynamic part comes last."""
