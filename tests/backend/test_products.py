@@ -25,7 +25,7 @@ def test_ragged_sizes_stay_inside_their_arrays(transposed, dtype, target):
         x = fenced(data(rows, depth, dtype=dtype), True)
         w = fenced(data(*(depth, columns)[:: -1 if transposed else 1], dtype=dtype), True)
         w = w.T if transposed else w
-        assert templates(function, x, w) == ["matmul"]
+        assert templates(function, x, w)[-1] == "matmul"
         np.testing.assert_array_equal(function(x, w), x @ w, strict=True)
 
 

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from stridewise import targets
 from stridewise.frontend.composites import widen
-from stridewise.ir.dtypes import F32
+from stridewise.fusion.nest import TINY
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index import Index, positions
 from stridewise.ir.layout import Layout
-from stridewise.ir.sizes import hint
+from stridewise.ir.sizes import hint, is_static
 from stridewise.options import Options
+from stridewise.schedule.blocking import DOT_ROWS, FEW_ROWS
 
-_FEW_ROWS = 32  # Up to here, a library spends longer packing the weights than multiplying by them.
-_MIN_COLUMNS = 32
-_MIN_DOT_DEPTH = 128  # A shorter dot product spends its time adding up the lanes.
+_LARGE = 256
+_MAX_UNROLLED = 36
 
 
 class Library(NamedTuple):
@@ -63,28 +64,45 @@ Products.EVERY = Products(every=True)
 
 
 def _cpu_refusal(a: Layout, b: Layout, library: Library) -> str:
-    if not a.dtype.is_float or a.swapped or b.swapped:
-        return "its factors are not native floats"
-    depth, columns = hint(b.shape[-2:])
-    if b.dtype.size not in b.strides[-2:] or columns < _MIN_COLUMNS or depth == 1:
-        return "its right factor is narrow, or contiguous along neither axis"
-    long_enough = b.strides[-1] == b.dtype.size or depth >= _MIN_DOT_DEPTH
-    few = _FEW_ROWS // (2 if a.dtype.is_half and library.has_halves else 1)
-    if (a.dtype is F32 and long_enough and library.is_narrow) or a.shape[-2] <= few:
+    dtype, (rows, depth), columns = a.dtype, a.shape[-2:], b.shape[-1]
+    if not dtype.is_float or (dtype.is_half and not library.has_halves):
+        return ""  # The library has only plain loops for these.
+    if dtype.is_half:
+        few = FEW_ROWS // 2
+        return (
+            "" if rows <= few else f"beyond {few} rows it is faster, with the CPU's own 16-bit instructions"
+        )
+    if library.is_narrow or min(hint((depth, columns))) < _LARGE or rows < _LARGE:
         return ""
-    return f"it is faster beyond {few} rows"
+    return f"it is as fast once every side is {_LARGE} or more"
 
 
 def matrix_product(graph: Graph, a: Node, b: Node, b_layout: Layout, on_cpu: bool = True) -> Node:
     """`a @ b`, of matrices or of stacks of them that broadcast. 16-bit floats give float32."""
     batch = tuple(m if n == 1 else n for n, m in zip(a.shape[:-2], b.shape[:-2], strict=True))
-    shape, rank = (*batch, *a.shape[-2:], b.shape[-1]), len(batch)
+    shape, axis = (*batch, *a.shape[-2:], b.shape[-1]), len(batch) + 1
     *stack, row, depth, column = positions(shape)
-    along_columns = b_layout.strides[-1] == b.dtype.size
 
-    def factor(x: Node, contiguous: int | None, *matrix: Index) -> Node:
+    def spread(x: Node, *matrix: Index) -> Node:
         index = [*(i * (n != 1) for i, n in zip(stack, x.shape, strict=False)), *matrix]
-        return widen(graph, graph.view(graph.strided(x, contiguous if on_cpu else None), shape, index))
+        return widen(graph, graph.view(x, shape, index))
 
-    left = factor(a, None if along_columns else rank + 1, row, depth)
-    return graph.contract(left, factor(b, rank + along_columns, depth, column), rank + 1)
+    if on_cpu and _is_pointwise(*shape[-3:]):
+        return graph.reduce(
+            "add", graph.apply("mul", spread(a, row, depth), spread(b, depth, column)), [axis]
+        )
+    if not on_cpu:
+        a, b = graph.strided(a), graph.strided(b)
+    elif shape[-1] == 1:
+        a, b = graph.strided(a, widens=True), graph.strided(widen(graph, b), axis - 1)
+    else:
+        dots = b_layout.strides[-2] == b.dtype.size and hint(shape[-3]) <= DOT_ROWS
+        a, b = graph.strided(widen(graph, a), axis if dots else None), graph.strided(b, widens=True)
+    return graph.contract(spread(a, row, depth), spread(b, depth, column), axis)
+
+
+def _is_pointwise(rows: int, depth: int, columns: int) -> bool:
+    """Whether an ordinary kernel does better, since it unrolls a tiny matrix or there is just one sum."""
+    matrices = [sides for sides in ((depth, columns), (rows, depth)) if is_static(sides)]
+    tiny = any(max(sides) <= TINY and math.prod(sides) <= _MAX_UNROLLED for sides in matrices)
+    return tiny or depth == 1 or (rows, columns) == (1, 1)

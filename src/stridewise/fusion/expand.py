@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stridewise.fusion.cuts import FOLDS, Cut, Cuts, covers, disjoint, scatters_in_place
-from stridewise.fusion.nest import Access, Buffer, Kind, Nest, TaskAxis, Terms, axes_of, split
+from stridewise.fusion.nest import Access, Buffer, Kind, Nest, TaskAxis, Terms, axes_of, is_plain_load, split
 from stridewise.fusion.order import memory_order, should_split
+from stridewise.ir.dtypes import BOOL
 from stridewise.ir.graph import Node, box_coordinates
 from stridewise.ir.index import Axis, Index, Lookup, Quotient, compose
 from stridewise.ir.layout import Layout, Shape
@@ -58,7 +59,7 @@ class Expansion:
             self._destinations.setdefault(value, Home(self.buffers[array], layout))
 
     def _expand(self, node: Node) -> None:
-        if node in self._cuts.kept:
+        if node in self._cuts.kept and not (node.op == "strided" and self._lies_strided(node)):
             self.homes[node] = self._keep(node, self._destinations.get(node))
         elif node.op == "call":
             self.steps.append(node)
@@ -78,7 +79,8 @@ class Expansion:
         if node in self._cuts.piecewise:
             return self._assemble(node, home)
         if node.op == "strided":
-            return self._strided(node)
+            order = sorted(range(len(node.shape)), key=lambda axis: axis == node.attr[0])
+            return self._copy(node, node.args[0], None if node.attr[0] is None else _dense(node, order))
         if node.op not in FOLDS:
             return self._copy(node, node, home)
         combiner, numbers = node.attr
@@ -98,17 +100,17 @@ class Expansion:
             self.steps.append(nest)
         return home
 
-    def _strided(self, node: Node) -> Home:
-        index, contiguous = _fresh_index(node.shape), node.attr
+    def _lies_strided(self, node: Node) -> bool:
+        """Whether a `strided` node's operand can be read where it is."""
+        index, (contiguous, widens) = _fresh_index(node.shape), node.attr
         term = self._element(node.args[0], index)
-        if term.op == "load" and term.attr.address.is_affine and self._cuts.kept[node] is not Cut.SNAPSHOT:
-            buffer, address, swapped = term.attr
-            strides = tuple(sum(address.terms.get(axis, 0) for axis in i.terms) for i in index)
-            fits = contiguous is None or strides[contiguous] == node.dtype.size
-            if fits and not swapped and term.args[0] is self.terms.true:
-                return Home(buffer, Layout(node.dtype, node.shape, strides, address.constant))
-        order = sorted(range(len(index)), key=lambda axis: axis == contiguous)
-        return self._copy(node, node.args[0], None if contiguous is None else _dense(node, order))
+        if widens and term.op == "cast" and not term.dtype.is_half:
+            (source,) = term.args
+            term = source if source.dtype is not BOOL and source.dtype.size <= term.dtype.size else term
+        if self._cuts.kept[node] is Cut.SNAPSHOT or not is_plain_load(term, _axes(index[-2:])):
+            return False
+        axes = () if contiguous is None else _axes([index[contiguous]])
+        return all(term.attr.address.terms.get(axis) == term.dtype.size for axis in axes)
 
     def _split(self, nest: Nest) -> tuple[Nest, Nest]:
         """A nest in which each task folds its share into a row of its own, and one that folds the rows."""
@@ -193,6 +195,8 @@ class Expansion:
         terms, op = self.terms, node.op
         if op == "read":
             return terms.load(node.dtype, Home(self.buffers[node.args[0]], node.attr).at(index), mask)
+        if op == "strided":
+            return self._element(node.args[0], index, mask)
         if op == "view":
             return self._element(node.args[0], compose(node.attr, node.shape, index), mask)
         if op == "iota":

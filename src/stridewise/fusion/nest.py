@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, cast
 
 from stridewise.ir.dtypes import BOOL, I64, DType
 from stridewise.ir.graph import Graph, Node, reachable
-from stridewise.ir.index import Axis, Index, Lookup
+from stridewise.ir.index import Axis, Index, Lookup, Quotient
 from stridewise.ir.layout import Layout
 from stridewise.ir.ops import OPS
 from stridewise.ir.sizes import hint, is_static
@@ -109,17 +109,12 @@ def lookups(index: Index) -> tuple[Node, ...]:
     return tuple(cast(Node, atom.value) for atom in index.atoms() if isinstance(atom, Lookup))
 
 
-def factors_of(product: Node) -> list[Node] | None:
-    """The two plain, strided loads that a term multiplies, if it does no more than that and widen them."""
-    loads = [term.args[0] if term.op == "cast" else term for term in product.args]
-    plain = product.op == "mul" and all(
-        load.op == "load"
-        and load.args[0].op == "constant"
-        and load.attr.address.is_affine
-        and not load.attr.swapped
-        for load in loads
-    )
-    return loads if plain else None
+def is_plain_load(term: Node, axes: Iterable[Axis]) -> bool:
+    """Whether a term is an unmasked load that takes fixed steps along some axes, and looks nothing up."""
+    if term.op != "load" or term.attr.swapped or len(term.args) > 1 or term.args[0].op != "constant":
+        return False
+    divided = [atom.numerator for atom in term.attr.address.terms if isinstance(atom, Quotient)]
+    return {axis for numerator in divided for axis in axes_of(numerator)}.isdisjoint(axes)
 
 
 def index_of(term: Node) -> Index | None:

@@ -281,10 +281,10 @@ class Graph:
             return self.apply("add", lone, start) if combiner == "add" else lone  # A sum of -0.0 is 0.0.
         return self.node("reduce", x.dtype, shape, (x,), (combiner, axes))
 
-    def strided(self, x: Node, contiguous: int | None) -> Node:
-        """`x`, read from memory through plain strides, with unit stride along the axis `contiguous`.
-        It is copied only if it does not lie so already."""
-        return self.node("strided", x.dtype, x.shape, (x,), contiguous)
+    def strided(self, x: Node, contiguous: int | None = None, widens: bool = False) -> Node:
+        """`x`, with its last two axes read from memory through plain strides, and unit stride along the
+        axis `contiguous`. It is copied only if it does not lie so already; if it `widens`, in any type."""
+        return self.node("strided", x.dtype, x.shape, (x,), (contiguous, widens))
 
     def contract(self, a: Node, b: Node, axis: int) -> Node:
         """The sum of `a * b` along an axis, as a matrix product forms it: with fused multiply-adds."""

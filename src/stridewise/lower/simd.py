@@ -16,7 +16,7 @@ from stridewise.lower import memory
 from stridewise.lower.folds import Accumulator
 from stridewise.lower.loops import Evaluated, Lowering, fold_block
 from stridewise.lower.memory import Span
-from stridewise.lower.product import ProductKernel
+from stridewise.lower.product import multiply
 from stridewise.lower.shuffles import first_lanes, transpose_tile
 from stridewise.schedule import tree
 from stridewise.schedule.tree import Fold, For, Prefetch, Product, Schedule, Statement, Store, Transpose
@@ -45,7 +45,7 @@ class SimdLowering(Lowering):
         if isinstance(statement, Transpose):
             transpose_tile(statement.element.dtype.size, *map(self.value, tree.operands(statement)))
         elif isinstance(statement, Product):
-            ProductKernel(statement, self.value, self.target).run()
+            multiply(statement, self.value, self.target)
         elif isinstance(statement, Prefetch) and not self._streaming:
             self._prefetch(statement)
         else:

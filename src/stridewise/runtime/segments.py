@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
@@ -26,6 +27,7 @@ _WORK_PER_THREAD = 120_000
 _OPENMP_COST = 2  # Starting and joining a team costs about that many times what our own threads do.
 _WORTH_WAKING = 4_000_000
 _WORTH_RELEASING_THE_GIL = 1_000_000
+_SCRATCH_GAP = 64 << 10
 
 Key = Buffer | Node
 """What a program's value is known by: a temporary by its buffer, and anything else by its node."""
@@ -78,6 +80,10 @@ class Segment:
     def table(self, target: Target, arrays: Arrays, needs: list[Any]) -> list[int]:
         """The words for the CPU's launcher. Whatever they point to is added to `needs`."""
         places, scratch_offset = self.places(LINE)
+        # One pitch keeps each thread's scratch in its own cache from kernel to kernel.
+        needed = functools.reduce(sizes.maximum, (launch.scratch for launch in self.launches), 0)
+        pitch = sizes.call(_scratch_pitch, needed)
+        places[Region.SCRATCH_PITCH] = entry.ZERO_SLOT, pitch
         words, scratch = [input_kind(key, arrays.input_kind) for key in self.inputs], 0
         for layout in map(layout_of, self.made):
             needs.append(np.dtype(layout.numpy_dtype))
@@ -88,7 +94,8 @@ class Segment:
             threads, urgent = sizes.call(
                 _team, launch.work // (_OPENMP_COST if arrays.openmp[0] else 1), launch.tasks
             )
-            scratch = sizes.maximum(scratch, launch.scratch * threads)
+            if launch.scratch:
+                scratch = sizes.maximum(scratch, pitch * (threads - 1) + launch.scratch)
             words += [address, launch.tasks, threads, urgent, *places.words(launch.parameters)]
         most = max([len(launch.parameters) for launch in self.launches], default=0)
         release = sum(launch.work for launch in self.launches) // _WORTH_RELEASING_THE_GIL
@@ -118,6 +125,12 @@ class Segment:
         for length in lengths:
             starts.append(starts[-1] + sizes.ceil_div(length, alignment) * alignment)
         return {buffer: starts[block] for buffer, block in blocks.items()}, starts[-1]
+
+
+def _scratch_pitch(needed: int) -> int:
+    """A core prefetches several strides beyond its scratch. Without a gap it would take the lines that the
+    next core is writing, which can halve the speed of both."""
+    return needed + min(8 * needed, _SCRATCH_GAP)
 
 
 def _team(work: int, tasks: int) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stridewise.fusion.groups import Group
-from stridewise.fusion.nest import Access, Buffer, Kind, Nest, Terms, axes_of, factors_of
+from stridewise.fusion.nest import Access, Buffer, Kind, Nest, Terms, axes_of, is_plain_load
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis
 from stridewise.ir.sizes import hint
@@ -58,8 +58,10 @@ def stride_of(load: Node, axis: Axis | None) -> int:
 
 
 def _factors(nest: Nest) -> Factors | None:
-    loads = factors_of(nest.value)
-    return Factors(loads[0], loads[1], *nest.folded) if loads and len(nest.folded) == 1 else None
+    """The two loads that a nest multiplies, if it does no more than that and widen them."""
+    loads = [term.args[0] if term.op == "cast" else term for term in nest.value.args]
+    plain = nest.value.op == "mul" and all(is_plain_load(load, nest.folded) for load in loads)
+    return Factors(loads[0], loads[1], *nest.folded) if plain and len(nest.folded) == 1 else None
 
 
 def _roles(nest: Nest, factors: Factors) -> tuple[Axis | None, Axis | None]:
@@ -68,6 +70,7 @@ def _roles(nest: Nest, factors: Factors) -> tuple[Axis | None, Axis | None]:
     def own_axis(load: Node, other: Node) -> Axis | None:
         shared = (factors.depth, *axes_of(other.attr.address))
         own = [axis for axis in nest.axes if stride_of(load, axis) and axis not in shared]
+        own = [axis for axis in own if is_plain_load(load, [axis])]
         return max(own, key=lambda axis: hint(axis.extent), default=None)
 
     return own_axis(factors.left, factors.right), own_axis(factors.right, factors.left)

@@ -32,6 +32,7 @@ class Region(enum.Enum):
     """Memory that the launcher provides."""
 
     SCRATCH = enum.auto()
+    SCRATCH_PITCH = enum.auto()  # Not memory, but the distance between the scratch of two threads.
     STATUS = enum.auto()
 
 

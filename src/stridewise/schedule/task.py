@@ -57,11 +57,13 @@ class Task:
         if isinstance(self.outline, GpuOutline):
             start = operands.parameter(buffer, TEAM_HEADER + self.scratch)
             self.scratch += round_up(size, BULK_ALIGNMENT)
+            stride = Parameter(self.scratch)
         else:
             start = operands.parameter(buffer, Parameter(self.scratch + lead, Region.SCRATCH))
             self.scratch += round_up(lead + size, LINE) + LINE
+            stride = Parameter(0, Region.SCRATCH_PITCH)
         pitch = operands.parameter("scratch", 0)
-        operands.parameters[pitch.attr] = Parameter(self.scratch)
+        operands.parameters[pitch.attr] = stride
         mine = operands.mul(operands.term("worker"), pitch)
         self.windows[buffer] = Window(operands.add(start, mine), origins)
         return buffer

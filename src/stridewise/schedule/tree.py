@@ -136,6 +136,14 @@ class Transpose(NamedTuple):
     prefetch: Node  # Where this is nonzero, fetch the tile that is two below.
 
 
+class Packing(enum.Enum):
+    """How a block of a factor reaches its panel in scratch."""
+
+    COPIED = enum.auto()
+    TRANSPOSED = enum.auto()
+    GATHERED = enum.auto()
+
+
 class Matrix(NamedTuple):
     """A factor's tile. `step` is its stride along the depth, and `pitch` along its other axis."""
 
@@ -143,13 +151,27 @@ class Matrix(NamedTuple):
     start: Node
     pitch: Node
     step: Node
+    packing: Packing | None = None
+    panel: Node | None = None
+    panel_step: Node | None = None
+
+
+class Blocking(NamedTuple):
+    """Registers hold `rows` by `width` vectors of sums, over `depth` terms at a time. With `dots`, each
+    vector is one dot product. Each step `prefetches` that many lines of weights that are not packed."""
+
+    dots: bool
+    rows: int
+    width: int
+    depth: int
+    prefetches: int = 0
 
 
 class Product(NamedTuple):
-    """Puts a tile of a matrix product in scratch, whose rows have a whole block of columns to spare."""
+    """Puts a tile of a matrix product in scratch, which has room for whole blocks of rows and columns."""
 
     dtype: DType
-    dots: bool
+    blocking: Blocking
     rows: Node
     columns: Node
     depth: Node
