@@ -1,4 +1,4 @@
-"""Matrix products with few rows. Whole-number data makes every order of summation exact."""
+"""Matrix products on a CPU. Whole-number data makes every order of summation exact."""
 
 import numpy as np
 import pytest
@@ -16,17 +16,63 @@ def templates(function, *args, **options):
     return [kernel.template for kernel in sw.compile(function, *args, **options).kernels]
 
 
+LAYOUTS = {
+    "rows": lambda x: fenced(x, True),
+    "columns": lambda x: fenced(x.T.copy(), True).T,
+    "columns at a page's start": lambda x: fenced(x.T.copy(), False).T,
+    "strided": lambda x: fenced(x.repeat(2, 1)[::-1].copy(), True)[::-1, ::2],
+}
+SIZES = [
+    (1, 13, 33),
+    (2, 17, 49),
+    (5, 300, 7),
+    (7, 1100, 70),
+    (32, 35, 1100),
+    (37, 130, 17),
+    (301, 140, 67),
+    (90, 40, 1),
+]
+
+
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
-@pytest.mark.parametrize("transposed", [False, True])
-def test_ragged_sizes_stay_inside_their_arrays(transposed, dtype, target):
+@pytest.mark.parametrize(
+    ("left", "right", "dtype"),
+    [
+        *((left, right, "float32") for left in ("rows", "columns") for right in LAYOUTS),
+        *(
+            ("rows", right, dtype)
+            for right in ("rows", "columns")
+            for dtype in ("float16", "float64", "int8")
+        ),
+        ("strided", "rows", "int64"),
+    ],
+)
+def test_ragged_sizes_stay_inside_their_arrays(left, right, dtype, target):
     function = sw.jit(lambda x, w: x @ w, strict=True, target=target)
-    for rows, depth, columns in [(1, 2, 33), (2, 17, 49), (5, 64, 64), (7, 100, 301), (32, 35, 4200)]:
-        x = fenced(data(rows, depth, dtype=dtype), True)
-        w = fenced(data(*(depth, columns)[:: -1 if transposed else 1], dtype=dtype), True)
-        w = w.T if transposed else w
-        assert templates(function, x, w)[-1] == "matmul"
+    for rows, depth, columns in SIZES:
+        x, w = (
+            LAYOUTS[left](data(rows, depth, dtype=dtype)),
+            LAYOUTS[right](data(depth, columns, dtype=dtype)),
+        )
         np.testing.assert_array_equal(function(x, w), x @ w, strict=True)
+    assert templates(function, x, w)[-1] == "matmul"
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+@pytest.mark.parametrize("order", "CF")
+def test_narrow_weights_are_widened_as_they_are_loaded(dtype, order):
+    x, w = data(5, 200), data(200, 90, dtype=dtype).copy(order)
+    for function in (lambda x, w: x @ w, lambda x, w: x @ w.astype("f")):
+        assert templates(function, x, w) == ["matmul"]
+        assert_same(function, x, w, exact=True)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_long_sum_stays_accurate(order):
+    x, w = (
+        np.random.default_rng(k).random(shape, "f") for k, shape in enumerate([(3, 200_000), (200_000, 40)])
+    )
+    np.testing.assert_allclose(sw.jit(np.matmul)(x, w.copy(order)), x.astype("d") @ w, rtol=1e-5)
 
 
 def test_the_epilogue_and_a_gate_join_the_products():
@@ -66,5 +112,6 @@ def test_a_factor_is_read_before_it_is_overwritten():
     assert_same(update, data(5, 200), data(200, 200), exact=True)
 
 
-def test_many_rows_go_to_the_library():
-    assert "runs in its library" in sw.compile(lambda x, w: x @ w, data(100, 64), data(64, 64)).explain()
+def test_large_square_products_go_to_the_library_and_explain_says_why():
+    report = sw.compile(lambda x, w: x @ w, data(256, 256), data(256, 256)).explain()
+    assert "library" in report and "every side is 256 or more" in report

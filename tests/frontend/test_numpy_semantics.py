@@ -67,7 +67,7 @@ def test_a_write_shows_through_an_array_captured_later():
 def test_a_library_call_sees_earlier_writes():
     def function(x):
         x += 1
-        y = x @ x
+        y = np.sort(x)
         x[0] = y[1]
         return y
 

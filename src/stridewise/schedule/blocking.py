@@ -12,7 +12,7 @@ from typing import NamedTuple
 from stridewise.ir.dtypes import DType
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis
-from stridewise.ir.sizes import ceil_div, hint, round_up
+from stridewise.ir.sizes import ceil_div, hint, is_static, round_up
 from stridewise.schedule.factors import Factors, stride_of
 from stridewise.schedule.tree import LINE, TRANSPOSE_BLOCK, Blocking, Packing
 from stridewise.targets import Target
@@ -38,15 +38,15 @@ class Method(NamedTuple):
 def choose_method(factors: Factors, row: Axis | None, column: Axis, dtype: DType, target: Target) -> Method:
     left, right, depth = factors
     lanes, roomy = target.vector_bytes // dtype.size, target.vector_registers >= 32
-    few = not row or row.extent <= FEW_ROWS
-    rows, columns = hint(row.extent) if row else 1, hint(column.extent)
+    rows, columns, terms = _likely(row, 16) if row else 1, _likely(column, 128), _likely(depth, 128)
+    few = rows <= FEW_ROWS
     packing = _packing(right, column, depth, dtype)
     if packing is not Packing.COPIED and _is_along(left, depth) and _is_along(right, depth):
-        long = hint(depth.extent) >= _MIN_DOT_VECTORS * lanes
+        long = terms >= _MIN_DOT_VECTORS * lanes
         if rows <= (DOT_ROWS if long else 4) or (long and packing is Packing.GATHERED):
             return Method(_dots(rows, min(6 if roomy else 2, lanes), right.dtype.size))
     width = 1 if columns <= lanes else 4 if roomy and columns > 2 * lanes else 2
-    cached = hint(depth.extent) * columns * dtype.size <= _PANEL_BYTES and right.dtype is dtype
+    cached = terms * columns * dtype.size <= _PANEL_BYTES and right.dtype is dtype
     if few and packing is Packing.COPIED and not cached:
         lines = ceil_div(width * lanes * right.dtype.size, LINE)
         return Method(Blocking(False, min(rows, 4), width, _STREAMS, lines))
@@ -56,6 +56,12 @@ def choose_method(factors: Factors, row: Axis | None, column: Axis, dtype: DType
     packs_right = packing is not Packing.COPIED or not cached
     blocking = Blocking(False, height, width, levels)
     return Method(blocking, Packing.COPIED if packs_left else None, packing if packs_right else None)
+
+
+def _likely(axis: Axis, least: int) -> int:
+    """The extent to tune for. A symbolic one may well grow."""
+    extent: int = hint(axis.extent)
+    return extent if is_static(axis.extent) else max(extent, least)
 
 
 def _is_along(load: Node, axis: Axis | None) -> bool:

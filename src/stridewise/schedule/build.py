@@ -68,7 +68,7 @@ class Launch:
     persistent: bool = False  # Blocks loop over the tasks, so one for each multiprocessor is enough.
 
 
-class _Result(NamedTuple):
+class Result(NamedTuple):
     access: Access
     value: Node
     combiner: str | None = None
@@ -171,7 +171,7 @@ class Assembler:
         assert nest.target and nest.combiner
         kept, dtype = [axis for axis in nest.axes if axis not in nest.folded], nest.value.dtype
         lane = kept[-1] if kept else None
-        start = _Result(nest.target, self.operands.graph.constant(identity(nest.combiner, dtype), dtype))
+        start = Result(nest.target, self.operands.graph.constant(identity(nest.combiner, dtype), dtype))
         return self._loops(kept, lane, self._stores(self.task.translator(kept, lane), [start]))
 
     def _stage(self, stage: Stage) -> list[Statement]:
@@ -182,7 +182,7 @@ class Assembler:
         translator.find_runs((load.attr, load.dtype) for load in loads if load.attr not in self.handed_over)
         overwrites = any(nest.writes_argument for nest in outline.group.nests)
         body: list[Statement] = []
-        results: dict[Axis | None, list[_Result]] = {}  # By the loop that they follow.
+        results: dict[Axis | None, list[Result]] = {}  # By the loop that they follow.
         for nest in stage.nests:
             translator.translate(nest.terms)
             value, scope = translator.get(nest.value), outline.fold_scope(stage, nest)
@@ -220,7 +220,7 @@ class Assembler:
         result = operands.term("folded", *map(operands.counter, enclosing), dtype=value.dtype, attr=attr)
         return Fold(result, nest.combiner, value, operands.number(scope), running)
 
-    def _results(self, stage: Stage, nest: Nest, value: Node) -> list[_Result]:
+    def _results(self, stage: Stage, nest: Nest, value: Node) -> list[Result]:
         """Where a nest's value is stored, if anywhere. Later nests of the group take it from the chip."""
         outline, target, lane = self.outline, nest.target, self.outline.lane_of(stage)
         assert target
@@ -229,23 +229,23 @@ class Assembler:
             if lane and lane in summed:
                 attr = (nest.combiner, self.operands.number(lane))
                 value = self.operands.term("across", value, dtype=value.dtype, attr=attr)
-            return [_Result(target, value, nest.combiner if summed else None)]
+            return [Result(target, value, nest.combiner if summed else None)]
         if nest.writes_argument or nest.kind is Kind.SCATTER:
-            return [_Result(target, value, nest.combiner)]
+            return [Result(target, value, nest.combiner)]
         self.handed_over[target] = value
         if target.buffer in outline.through_memory:
             self.spilled[target] = target
-        stored = [_Result(target, value)] if outline.in_memory(target.buffer) else []
+        stored = [Result(target, value)] if outline.in_memory(target.buffer) else []
         return stored + self._carry(target, value)
 
-    def _carry(self, access: Access, value: Node) -> list[_Result]:
+    def _carry(self, access: Access, value: Node) -> list[Result]:
         """The store that keeps a value for a later stage, the first time that there is one to keep."""
         if access not in self.outline.carried or access in self.spilled:
             return []
         self.spilled[access] = self.task.scratch_row(value, *self.outline.carried[access])
-        return [_Result(self.spilled[access], value)]
+        return [Result(self.spilled[access], value)]
 
-    def _stores(self, translator: Translator, results: list[_Result]) -> list[Statement]:
+    def _stores(self, translator: Translator, results: list[Result]) -> list[Statement]:
         results = [
             result._replace(access=self.staging.outgoing.get(result.access, result.access))
             for result in results

@@ -37,7 +37,10 @@ def _product(function: Any, trace: Trace, a: Any, b: Any, /, *args: Any, **optio
     if kind and all(dtypes.from_numpy(z.dtype) for z in (x, y)):
         rank = max(x.ndim, y.ndim, 2)
         left, right = (z[(None,) * (rank - z.ndim)] for z in (x, y if y.ndim > 1 else y[:, None]))
-        left, right = (z.astype(kind.numpy, copy=False) for z in (left, right))
+        if (
+            x.dtype != y.dtype or not x.dtype.isnative
+        ):  # Two bfloat16 factors give float32, and stay as they are.
+            left, right = (z.astype(kind.numpy, copy=False) for z in (left, right))
         layouts = geometry.layout_of(left.alias), geometry.layout_of(right.alias)
         library = Library(on_gpu=trace.array_type is not np.ndarray, has_halves=False)
         if not (why := trace.products.refusal(*layouts, library)):
