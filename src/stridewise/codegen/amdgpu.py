@@ -7,9 +7,10 @@ drops a store there. So a masked-off lane needs no branch: it is pointed at the 
 from __future__ import annotations
 
 from stridewise.codegen.gpu import GpuInstructions
-from stridewise.codegen.text import suffix, type_of, vector_type
-from stridewise.ir.dtypes import F16, F32, F64
-from stridewise.ir.kernel import Function, Memory, Space, Value
+from stridewise.codegen.text import type_of, vector_type
+from stridewise.codegen.verify import instructions
+from stridewise.ir.dtypes import F16, I64, SIGNED
+from stridewise.ir.kernel import Builder, Function, Memory, Space, Value
 from stridewise.targets import BUFFER_WORD, MAX_BUFFER_BYTES
 
 _WINDOW = 1 << 31  # A huge array has a descriptor at each multiple of this, which reaches well past the next.
@@ -17,7 +18,6 @@ _PIECES = {  # By size, the types that buffer instructions move, and their suffi
     **{size: (f"i{8 * size}",) * 2 for size in (1, 2, 4, 8)},
     16: ("<4 x i32>", "v4i32"),
 }
-_REALS = {4: F32, 8: F64}
 _BLOCK_WIDTH = 12  # Its place among the arguments that the runtime adds to a version 5 code object's.
 _VERSION_5 = '!llvm.module.flags = !{!2}\n!2 = !{i32 1, !"amdhsa_code_object_version", i32 500}'
 # LLVM's optimiser would find that these go unused. Without it, the runtime would have to set up each one.
@@ -49,11 +49,17 @@ class AmdgpuInstructions(GpuInstructions):
     # Arithmetic that LLVM would get wrong
 
     def _hidden(self, x: Value) -> Value:
-        """The same bits, of whose origin LLVM knows nothing."""
-        hidden, real = Value(x.builder, x.dtype, x.lanes), Value(x.builder, _REALS[x.dtype.size], x.lanes)
-        self.names[real] = self.op_bitcast(real, None, x)
-        self.names[real] = self.intrinsic(f"arithmetic.fence.{suffix(real)}", type_of(real), self.typed(real))
-        self.names[hidden] = self.op_bitcast(hidden, None, real)
+        """The same value, with its sign flipped if the block has 2**15 threads, which LLVM can't rule out.
+
+        `llvm.arithmetic.fence` won't do. On a value that all threads share, it can end the process.
+        """
+        b = Builder("", (), self.target)
+        sign = b.emit("special", (), I64, 1, "threads") >> 15 << x.dtype.bits - 1
+        same = Value(b, x.dtype, x.lanes)
+        self.names[same] = self.name(x)
+        hidden = (same.bits() ^ sign.cast(SIGNED[x.dtype.size])).bitcast(x.dtype)
+        for instruction in instructions(b.block):
+            self.instruction(instruction)
         return hidden
 
     def op_cast(self, result: Value, attr: None, x: Value) -> str:

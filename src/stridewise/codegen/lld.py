@@ -32,6 +32,6 @@ def link(code: bytes) -> bytes:
         if done.returncode:
             raise DeviceError(
                 f"expected {linker} to link a kernel, but it failed with status {done.returncode}. Set "
-                f"ROCM_PATH to a recent ROCm, or install a newer lld.\n{done.stderr}".strip()
+                f"ROCM_PATH to a recent ROCm, or install lld 15 or newer.\n{done.stderr}".strip()
             )
         return linked.read_bytes()
