@@ -27,6 +27,7 @@ from stridewise.options import Options
 from stridewise.runtime.arrays import NDARRAYS, Arrays
 from stridewise.runtime.native import CheckFailed
 from stridewise.runtime.placement import Placement
+from stridewise.runtime.probe import Probe
 from stridewise.schedule.build import Launch
 from stridewise.schedule.templates import schedule
 
@@ -43,9 +44,9 @@ class Compilation:
     def target(self) -> targets.Target:
         return self.placement.target
 
-    def link(self, inputs: int, boxed: bool = False) -> Callable[..., Any]:
+    def link(self, inputs: int, boxed: bool = False, probe: Probe | None = None) -> Callable[..., Any]:
         """Lower, emit and load the kernels that no cache holds, and join them up."""
-        return self.placement.linker(self.graph).link(self.steps, self.outputs, inputs, boxed)
+        return self.placement.linker(self.graph).link(self.steps, self.outputs, inputs, boxed, probe)
 
     @property
     def failures(self) -> Callable[[CheckFailed], Exception]:

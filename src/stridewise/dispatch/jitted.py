@@ -5,14 +5,19 @@ from __future__ import annotations
 import functools
 import sys
 import warnings
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from stridewise.dispatch.entry import MISS, PLAIN, Entry, Form, compiled_entry, plain_entry, traps_errors
 from stridewise.dispatch.libraries import is_cupy, is_foreign, is_tensor, trace_arrays
 from stridewise.errors import FallbackWarning, StridewiseError, Untraceable
+from stridewise.explanation import text, watch
+from stridewise.explanation.causes import Assumptions
+from stridewise.explanation.parts import Explanation, name_of
+from stridewise.explanation.watch import WATCHERS
 from stridewise.frontend.capture.library import Library, Session
 from stridewise.frontend.capture.outside import History, Wrapper
 from stridewise.frontend.capture.session import Refusal, Trace, definition_of, trace
@@ -22,6 +27,7 @@ from stridewise.ir.layout import TensorSpec
 from stridewise.options import Options
 from stridewise.pipeline import TracedCompilation, compile_trace
 from stridewise.runtime.native import runtime
+from stridewise.runtime.probe import Probe
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,6 +36,7 @@ MAX_LAYOUTS = 512
 """Argument layouts that one function remembers. An older one is planned again if it returns."""
 MAX_VARIANTS = 32
 """Traces of one layout, for different values of what the function specialises on."""
+_MAX_NOTES = 5
 
 
 class Jitted(Wrapper, Generic[P, R]):
@@ -50,13 +57,19 @@ class Jitted(Wrapper, Generic[P, R]):
         self._variants: OrderedDict[Any, tuple[Entry, ...]] = OrderedDict()
         self._history = History()
         self._warned = False
+        self._assumptions: dict[Any, Assumptions] = {}  # Of each key's latest trace.
+        self._latest: Assumptions | None = None
+        self._traces = 0
+        self._notes: deque[str] = deque(maxlen=_MAX_NOTES)  # Why it was traced again, or ran plainly.
+        self._probe: Callable[[Explanation], Probe] | None = None  # Only a watcher's double has one.
         self._recent: Entry = _miss  # For calls with keywords or containers, whose key is slow to make.
         self._signature: Callable[..., Any] = lambda *values: runtime().signature(*values)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        key = None if kwargs else self._signature(*args)
         result: Any
-        if key is not None:
+        if WATCHERS and (result := self._call_watched(args, kwargs)) is not MISS:
+            pass
+        elif not kwargs and (key := self._signature(*args)) is not None:
             for entry in self._variants.get(key, ()):
                 result = entry(args, kwargs)
                 if result is not MISS:
@@ -75,6 +88,27 @@ class Jitted(Wrapper, Generic[P, R]):
                     self._recent = entry
                 return result
         return self._specialise(key, args, kwargs)
+
+    def _call_watched(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Programs on tensors look for a watcher themselves. Those on arrays have no time to, and keep no
+        graph to link again, so a double traces afresh."""
+        watcher = watch.current()
+        if not watcher or self._probe:
+            return MISS
+        if not (probe := watcher.probe):
+            return PLAIN
+        watcher.notes |= dict.fromkeys(self._notes)
+        if traps_errors():
+            watcher.notes[f"{name_of(self.function)} ran uncompiled, as np.errstate traps errors"] = None
+        if any(map(is_tensor, _leaves_of(args, kwargs))):
+            return MISS
+
+        def double() -> Jitted[..., Any]:
+            copy = Jitted(self.function, self.options, self._outputs, self._products)
+            copy._history, copy._probe, copy._warned = self._history, probe, True
+            return copy
+
+        return watcher.double(self, double)(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -157,16 +191,39 @@ class Jitted(Wrapper, Generic[P, R]):
             )
             self._remember(key, plain_entry(script, form))
 
+        explanation = self.explanation(compilation)
+        if self._probe:
+            link = functools.partial(compilation.link, len(script.inputs), probe=self._probe(explanation))
+            compilation = replace(compilation, runner=link)
+        else:
+            self._note_cause(key, Assumptions.of(script), args, kwargs)
+            text.log(explanation)
         entry = compiled_entry(compilation, form, deviated)
         traced.forget_examples()
         self._remember(key, entry)
         return entry
 
+    def explanation(self, compilation: TracedCompilation) -> Explanation:
+        labels = [given.label for given in compilation.trace.script.inputs]
+        return Explanation(name_of(self.function), compilation, labels)
+
+    def _note_cause(self, key: Any, new: Assumptions, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._traces += 1
+        if old := self._assumptions.get(key, self._latest):
+            cause = old.broken_by(new, args, kwargs)
+            self._note(f"{name_of(self.function)} was compiled again ({self._traces} times in all): {cause}")
+        self._assumptions[key] = self._latest = new
+
+    def _note(self, note: str) -> None:
+        if not self._probe and note not in self._notes:
+            self._notes.append(note)
+            text.LOG.info("%s", note)
+
     def _remember(self, key: Any, entry: Entry) -> None:
         self._recent = _miss
         self._variants[key] = (entry, *self._variants.get(key, ()))
         if len(self._variants) > MAX_LAYOUTS:
-            self._variants.popitem(last=False)
+            self._assumptions.pop(self._variants.popitem(last=False)[0], None)
 
     def fall_back(self, reason: str) -> None:
         """Say, once, that the function runs plainly; or refuse to, if strict."""
@@ -176,6 +233,7 @@ class Jitted(Wrapper, Generic[P, R]):
                 f"{reason}, so {name} can't be compiled, which strict=True expects. Move that part out of "
                 "the function, or leave strict out to run it uncompiled."
             ) from None
+        self._note(f"{name} ran uncompiled: {reason}")
         if not self._warned:
             self._warned = True
             frame, level = sys._getframe(), 1

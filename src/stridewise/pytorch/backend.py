@@ -7,6 +7,7 @@ their Listings, so that a warm start skips it; kernels come from our own cache.
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import hashlib
 import os
@@ -24,13 +25,16 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.output_code import OutputCode
 
 from stridewise.errors import FallbackWarning, StridewiseError
+from stridewise.explanation.text import LOG
 from stridewise.frontend import torch as frontend
 from stridewise.options import Options
 from stridewise.pytorch.compiled import CompiledGraph, donating_nothing
+from stridewise.pytorch.subject import Subject
 from stridewise.runtime import disk
 
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _WORTH_CACHING = 64  # Nodes. Making a key imports most of Inductor, which takes longer than tracing fewer.
+_SUBJECT = contextvars.ContextVar[Subject]("the frame being compiled")
 
 
 class CachedGraph(CompiledGraph, OutputCode):  # type: ignore[misc]
@@ -40,7 +44,8 @@ class CachedGraph(CompiledGraph, OutputCode):  # type: ignore[misc]
         self.variants = []
 
     def post_compile(self, *_: Any) -> None:
-        """Nothing is left to do after loading: the first call plans."""
+        """The first call plans. An entry may have been stored by another function with the same graph."""
+        self.subject = _SUBJECT.get(self.subject)
 
 
 def backend(
@@ -51,19 +56,22 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """Compile a graph from Dynamo. A `mode` tunes Inductor, and means nothing here."""
-    parsed = Options.parse(options or {})
+    parsed, subject = Options.parse(options or {}), Subject.of_frame(module)
+    for note in subject.notes:
+        LOG.info("%s", note)
 
-    def compiler(guarded: bool) -> SerializableAOTDispatchCompiler:
+    def compiler(is_backward: bool) -> SerializableAOTDispatchCompiler:
         def compile_graph(graph: fx.GraphModule, _: Sequence[Any]) -> CachedGraph:
-            listing = frontend.record(graph)
-            listing.guarded = guarded
-            return CachedGraph(listing, parsed)
+            compiled = CachedGraph(graph, parsed)
+            compiled.subject, compiled.is_backward = subject, is_backward
+            compiled.listing.guarded = not is_backward  # Hooks on saved tensors may change their strides.
+            return compiled
 
         return SerializableAOTDispatchCompiler(CachedGraph, compile_graph)
 
     compile_module = aot_autograd(
-        fw_compiler=compiler(guarded=True),
-        bw_compiler=compiler(guarded=False),  # Hooks on saved tensors may change their strides.
+        fw_compiler=compiler(is_backward=False),
+        bw_compiler=compiler(is_backward=True),
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )
@@ -71,8 +79,12 @@ def backend(
     mutates = any(
         isinstance(fake, torch.Tensor) and not fake.is_inference() and fake._version for fake in fakes
     )
-    with _own_cache(parsed, _should_cache(module.graph)), donating_nothing():
-        compiled = compile_module(module, example_inputs)
+    outer = _SUBJECT.set(subject)
+    try:
+        with _own_cache(parsed, _should_cache(module.graph)), donating_nothing():
+            compiled = compile_module(module, example_inputs)
+    finally:
+        _SUBJECT.reset(outer)
     return _unless_aliased(compiled, module, example_inputs, parsed) if mutates else compiled
 
 

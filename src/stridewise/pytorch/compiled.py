@@ -4,19 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch import fx
 from torch._functorch._aot_autograd import graph_compile
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 from stridewise.errors import Deviation, StridewiseError
+from stridewise.explanation import text, watch
+from stridewise.explanation.parts import Explanation
+from stridewise.explanation.watch import WATCHERS
 from stridewise.frontend.products import Products
-from stridewise.frontend.torch import Imported, Listing, import_listing, record
+from stridewise.frontend.torch import Imported, import_listing, record
 from stridewise.options import Options
 from stridewise.pipeline import Compilation, compile_graph
+from stridewise.pytorch.observed import Observable
+from stridewise.pytorch.subject import Subject, sources_of
 from stridewise.runtime.native import CheckFailed
 from stridewise.runtime.tensors import tensors_on
 
@@ -25,15 +30,23 @@ MAX_VARIANTS = 16
 Boxed = Callable[[list[Any]], Sequence[Any]]
 
 
+class Variant(NamedTuple):
+    program: Observable
+    compilation: Compilation
+
+
 class CompiledGraph:
     """Takes the graph's inputs in a list, which it empties so that each is freed as it dies.
 
     The caller guards the inputs' dtypes, shapes and strides, and bumps the versions of those that change.
     """
 
-    def __init__(self, listing: Listing, options: Options, products: Products | None = None) -> None:
-        self.listing, self.options, self.products = listing, options, products or Products.of(options)
-        self.variants: list[tuple[Boxed, Compilation]] = []
+    def __init__(self, module: fx.GraphModule, options: Options, products: Products | None = None) -> None:
+        self.listing, self.options = record(module, options.target), options
+        self.products = products or Products.of(options)
+        self.variants: list[Variant] = []
+        self.subject, self.is_backward, self._sources = Subject(), False, sources_of(module)
+        self._replanned: list[str] = []
         self._boxed_call = True  # AOTAutograd's wrappers copy this from the instance.
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
@@ -41,16 +54,40 @@ class CompiledGraph:
             _refuse_tangents(inputs)
         compilation = None
         try:
-            for run, compilation in self.variants:  # noqa: B007 (the handler uses it)
+            for program, compilation in self.variants:  # noqa: B007 (the handler uses it)
                 try:
-                    return run(inputs)
+                    is_observed = WATCHERS or profiler._is_profiler_enabled
+                    return (self._observed(program) if is_observed else program.run)(inputs)
                 except Deviation:
                     continue
             imported, compilation = self.plan(inputs)
-            return self.install(imported, compilation)(inputs)
+            self._note_replanning(compilation)
+            program = self.install(imported, compilation)
+            text.log(program.explanation)
+            return self._observed(program)(inputs)
         except CheckFailed as error:
             assert compilation
             raise compilation.failures(error) from None
+
+    @property
+    def name(self) -> str:
+        return self.subject.name + " (backward)" * self.is_backward
+
+    def _observed(self, program: Observable) -> Boxed:
+        if watcher := watch.current():
+            watcher.notes |= dict.fromkeys([*self.subject.notes, *self._replanned])
+        return program.observed()
+
+    def _note_replanning(self, compilation: Compilation) -> None:
+        if self.variants:
+            before, now = _sizes(self.variants[0].compilation), _sizes(compilation)
+            cause = (
+                f"its sizes went from {before} to {now}, across a threshold that the plan relied on"
+                if before and before != now
+                else "the offset of an input changed, or which inputs overlap, or a size of 0 or 1"
+            )
+            self._replanned = [f"{self.name} was planned again: {cause}"]
+            text.LOG.info("%s", *self._replanned)
 
     def plan(self, inputs: Sequence[Any]) -> tuple[Imported, Compilation]:
         """Import and plan for calls like this one."""
@@ -58,12 +95,23 @@ class CompiledGraph:
         tensors = tensors_on(self.listing.device)
         return imported, compile_graph(imported.graph, imported.outputs, self.options, tensors)
 
-    def install(self, imported: Imported, compilation: Compilation) -> Boxed:
+    def install(self, imported: Imported, compilation: Compilation) -> Observable:
         """Link a plan, and use it for the calls that it fits."""
         inputs = len(self.listing.inputs) + len(imported.measures)
-        run = _guarded(compilation.link(inputs, boxed=True), imported)
-        self.variants = [(run, compilation), *self.variants[: MAX_VARIANTS - 1]]
-        return run
+        program = Observable(
+            self.explanation(compilation),
+            lambda probe: _guarded(compilation.link(inputs, True, probe), imported),
+        )
+        self.variants = [Variant(program, compilation), *self.variants[: MAX_VARIANTS - 1]]
+        return program
+
+    def explanation(self, compilation: Compilation) -> Explanation:
+        return Explanation(self.name, compilation, list(map(self.subject.label, self._sources)))
+
+
+def _sizes(compilation: Compilation) -> list[int]:
+    symbols = compilation.graph.symbols
+    return [symbols.hints[name] for name in symbols.slots] if symbols else []
 
 
 def _guarded(run: Boxed, imported: Imported) -> Boxed:
@@ -104,4 +152,4 @@ def donating_nothing() -> AbstractContextManager[Any]:
 
 def compile_aten(module: fx.GraphModule, options: Options, products: Products | None = None) -> CompiledGraph:
     """Compile a functional graph of ATen ops whose nodes have fake values. It needs no decompositions."""
-    return CompiledGraph(record(module), options, products)
+    return CompiledGraph(module, options, products)

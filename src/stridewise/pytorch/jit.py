@@ -6,6 +6,7 @@ A call that needs no gradient and returns no view then goes straight to the comp
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 from unittest import mock
@@ -17,17 +18,22 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses import FakeTensorMode
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.fx._symbolic_trace import _orig_module_call, _orig_module_getattr
 from torch.utils._device import DeviceContext
 
 from stridewise.errors import StridewiseError, Untraceable
+from stridewise.explanation.parts import name_of
+from stridewise.explanation.watch import WATCHERS
+from stridewise.frontend.capture.script import Script
 from stridewise.frontend.capture.session import Refusal, Trace, definition_of
 from stridewise.frontend.products import Products
 from stridewise.frontend.torch.overlap import overlap_test, span_of
 from stridewise.options import Options
 from stridewise.pipeline import TracedCompilation
 from stridewise.pytorch.compiled import CompiledGraph, compile_aten, donating_nothing
+from stridewise.pytorch.observed import Observable
+from stridewise.pytorch.subject import Subject
 from stridewise.pytorch.tracing import TorchTracing
 
 Tracer = Callable[[TorchTracing], Trace]
@@ -73,12 +79,21 @@ def _active_modes() -> tuple[torch.device, ...] | None:
     )
 
 
+def _same_modes(script: Script, modes: tuple[torch.device, ...] | None) -> str:
+    """The guard. With no modes, as is usual, it calls no Python."""
+    if modes != ():
+        return f"{script.constant(_active_modes)}() == {script.constant(modes)}"
+    stacks = (torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack)
+    empty = "".join(f"not {script.constant(length)}() and " for length in stacks)
+    return f"{empty}{script.constant(forward_ad)}._current_level < 0"
+
+
 def _trace_on_fakes(trace: Tracer) -> tuple[Trace, TorchTracing]:
     fake, modes = FakeTensorMode(), _active_modes()
 
     def stand_for(_: int, tensor: torch.Tensor) -> torch.Tensor:
         script = library.session.script
-        script.require(f"{script.constant(_active_modes)}() == {script.constant(modes)}", "PyTorch's modes")
+        script.require(_same_modes(script, modes), "PyTorch's modes")
         if modes is None:
             raise Untraceable("it is called under forward-mode AD, or a mode that intercepts PyTorch's ops")
         return fake.from_tensor(tensor)
@@ -92,11 +107,14 @@ def _compile_call(
 ) -> TracedCompilation:
     traced, library = _trace_on_fakes(trace)
     tensors = [given.example for given in traced.script.inputs]
+    subject = Subject(name_of(function), [given.label for given in traced.script.inputs])
     graphs: list[tuple[fx.GraphModule, CompiledGraph]] = []
 
     def compiler(module: fx.GraphModule, _: Any) -> CompiledGraph:
-        graphs.append((module, compile_aten(module, options, products)))
-        return graphs[-1][1]
+        graph = compile_aten(module, options, products)
+        graph.subject, graph.is_backward = subject, bool(graphs)
+        graphs.append((module, graph))
+        return graph
 
     try:
         wrapped = aot_module_simplified(
@@ -122,7 +140,8 @@ def _compile_call(
 
     def runner() -> Callable[..., Any]:
         if direct:
-            return _counting_writes(compilation.link(len(forward.listing.inputs)), written)
+            link = functools.partial(compilation.link, len(forward.listing.inputs), False)
+            return _direct(Observable(forward.explanation(compilation), link), written)
         forward.install(imported, compilation)
         return wrapped
 
@@ -151,13 +170,14 @@ def _written(module: fx.GraphModule) -> list[int]:
     return [inputs.index(copy.args[0]) for copy in copies]
 
 
-def _counting_writes(run: Callable[..., Any], changed: Sequence[int]) -> Callable[..., Any]:
-    def counted(*tensors: torch.Tensor) -> Any:
-        results = run(*tensors)
-        _bump_versions([tensors[slot] for slot in changed])
+def _direct(program: Observable, changed: Sequence[int]) -> Callable[..., Any]:
+    def run(*tensors: torch.Tensor) -> Any:
+        results = (program.observed() if WATCHERS or profiler._is_profiler_enabled else program.run)(*tensors)
+        if changed:
+            _bump_versions([tensors[slot] for slot in changed])
         return results
 
-    return counted if changed else run
+    return run
 
 
 def _variables(traced: Trace) -> str:

@@ -1,0 +1,158 @@
+"""Probes that set each kernel beside the graph's own meaning, evaluated on that very kernel's operands."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from stridewise.diagnostics import memory
+from stridewise.diagnostics.differences import Difference, first_difference
+from stridewise.diagnostics.rounding import Noisy
+from stridewise.diagnostics.work import at_call
+from stridewise.dispatch.libraries import is_tensor
+from stridewise.explanation.parts import Explanation, Part
+from stridewise.ir.dtypes import F64
+from stridewise.ir.graph import Node
+from stridewise.ir.index import Index, Position, Quotient, dot
+from stridewise.ir.interpret import Array
+from stridewise.ir.layout import Layout
+from stridewise.ir.sizes import is_static
+from stridewise.runtime.probe import Probe
+from stridewise.runtime.segments import Key, key_of
+
+_DRAWS = 32  # Noise breaks a near tie the other way in about half of them.
+
+
+@dataclass
+class Findings:
+    """What the audits of one call share."""
+
+    programs: dict[Explanation, None] = field(default_factory=dict)
+    kernels: int = 0
+    fault: tuple[Explanation, list[Part], Difference] | None = None  # The parts made one value together.
+    draw: int | None = None  # If set, kernels are not checked: noisy values replace their results.
+
+
+class Audit(Probe):
+    def __init__(self, explanation: Explanation, findings: Findings) -> None:
+        self._explanation, self._findings = explanation, findings
+        self._graph, self._plan = explanation.compilation.graph, explanation.compilation.plan
+        self._makers: dict[Node, list[Part]] = {}
+        for part in explanation.parts:
+            for node in dict.fromkeys(nest.node for nest in part.step.nests if nest.target):
+                self._makers.setdefault(node, []).append(part)
+        self._writes = any(part.step.writes for part in explanation.parts)
+
+    def begin(self, *inputs: Any) -> None:
+        self._findings.programs[self._explanation] = None
+        self._inputs, self._epoch = inputs, -1
+        self._known: dict[Node, Any] = {}  # What earlier steps really gave.
+        self._size = functools.cache(lambda size: at_call(self._graph.symbols, inputs, (size,))[0])
+
+    def step(self, number: int) -> AbstractContextManager[Any]:
+        """An epoch's reads see the arguments as they are before any of its kernels."""
+        epoch = self._explanation.parts[number].step.epoch
+        if self._writes and epoch > self._epoch:
+            reference = self._reference()
+            for node in self._graph.nodes:
+                if node.op == "read" and node.args[0].op == "argument" and self._epoch < node.epoch <= epoch:
+                    self._known[node] = reference.value(node)
+            self._epoch = epoch
+        return super().step(number)
+
+    def saw(self, number: int, values: dict[Key, Any]) -> None:
+        part, findings = self._explanation.parts[number], self._findings
+        self._known |= {key: x for key, x in values.items() if isinstance(key, Node) and key.op == "result"}
+        if part.kind == "kernel" and not findings.fault:
+            homes = {
+                node: (values[key], layout) for node, key, layout in self._finished(part) if key in values
+            }
+            found = self._check(homes) if findings.draw is None else self._shake(part, homes, findings.draw)
+            self._known |= found
+        if part is self._explanation.parts[-1]:
+            self._inputs, self._known = (), {}
+
+    def _finished(self, part: Part) -> Iterator[tuple[Node, Key, Layout]]:
+        """The values that are whole once a kernel has run, and where they lie if they reach memory."""
+        for node in dict.fromkeys(nest.node for nest in part.step.nests if nest.target):
+            if self._makers[node][-1] is part:
+                if node.op in ("buffer", "write"):
+                    yield node, node.args[1] if node.op == "write" else node, _concrete(node.attr, self._size)
+                else:
+                    buffer, layout = self._plan.homes[node]
+                    yield node, key_of(buffer), _concrete(layout, self._size)
+
+    def _check(self, homes: dict[Node, tuple[Any, Layout]]) -> dict[Node, Array]:
+        reference, findings = self._reference(), self._findings
+        found = {node: memory.read(*home) for node, home in homes.items()}
+        expected = reference.stored(homes)
+
+        def draws() -> Iterator[dict[Node, Array]]:
+            for draw in range(_DRAWS):
+                reference.shake(draw, 0)
+                yield reference.stored(homes)
+
+        findings.kernels += 1
+        if difference := first_difference(found, expected, expected, draws()):
+            findings.fault = self._explanation, self._makers[difference.key], difference
+        return found
+
+    def _shake(self, part: Part, homes: dict[Node, tuple[Any, Layout]], draw: int) -> dict[Node, Array]:
+        """PyTorch rounds after each op, where a kernel carries 16-bit floats in float32."""
+        floats = [x.dtype for node in part.nodes for x in (node, *node.args) if x.dtype.is_float]
+        each_op = min(floats, key=lambda dtype: (dtype.size, dtype.name), default=F64)
+        reference = self._reference(
+            naive=True, each_op=each_op if any(map(is_tensor, self._inputs)) else None
+        )
+        reference.shake(draw, part.step.first)
+        noisy = reference.stored(homes)
+        for node, home in homes.items():
+            memory.write(*home, noisy[node])
+        return noisy
+
+    def _reference(self, **errors: Any) -> _Reference:
+        reference = _Reference(self._inputs, **errors)
+        reference.values |= self._known
+        reference.size = self._size
+        return reference
+
+
+class _Reference(Noisy):
+    """It reads the program's real arrays, at the sizes of one call."""
+
+    size: Callable[[int], int]
+
+    def stored(self, homes: Sequence[Node] | dict[Node, Any]) -> dict[Node, Array]:
+        return {node: self.value(node.args[0] if node.op in ("buffer", "write") else node) for node in homes}
+
+    def concrete(self, node: Node) -> Node:
+        node = copy.copy(node)
+        node.shape, node.attr = _concrete((node.shape, node.attr), self.size)
+        return node
+
+    def _evaluate(self, node: Node, *args: Any) -> Any:
+        if node.op == "read":
+            return memory.read(args[0], _concrete(node.attr, self.size))
+        return super()._evaluate(node, *args)
+
+
+def _concrete(value: Any, size: Callable[[int], int]) -> Any:
+    """A node's shape or attribute, with a number for each symbolic size."""
+    of = functools.partial(_concrete, size=size)
+    match value:
+        case tuple():
+            items = tuple(map(of, value))
+            return type(value)(*items) if hasattr(value, "_fields") else items
+        case Layout():
+            return replace(value, shape=of(value.shape), strides=of(value.strides), offset=of(value.offset))
+        case Index():
+            return dot(map(of, value.terms), map(of, value.terms.values()), of(value.constant))
+        case Position():
+            return Index.of(Position(value.number, of(value.extent)))
+        case Quotient():
+            return of(value.numerator) // of(value.divisor)
+    return value if is_static(value) else size(value)
