@@ -164,9 +164,13 @@ def attention(
     """`softmax(query @ key.mT * scale) @ value`. The default scale is one over the root of the query's width.
 
     A boolean mask is true where a query may see a key, and any other is added to the scores. If `causal`,
-    query i sees only keys 0 to i. A query that sees no key gives zeros.
+    query i sees only keys 0 to i. A query that sees no key gives zeros. Heads are the third axis from the
+    end; where keys and values have fewer, each serves a run of the query's.
     """
     if causal and mask is not None:
         visible = mask.new_ones(query.shape[-2], key.shape[-2]).tril().bool()
         mask, causal = mask.where(visible, -float("inf") if mask.is_floating_point() else False), False
-    return _functional().scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale)
+    grouped = min(query.ndim, key.ndim, value.ndim) > 2 and 1 < key.shape[-3] < query.shape[-3]
+    return _functional().scaled_dot_product_attention(
+        query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=grouped
+    )

@@ -115,3 +115,46 @@ def test_a_factor_is_read_before_it_is_overwritten():
 def test_large_square_products_go_to_the_library_and_explain_says_why():
     report = sw.compile(lambda x, w: x @ w, data(256, 256), data(256, 256)).explain()
     assert "library" in report and "every side is 256 or more" in report
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes", "is_product"),
+    [
+        ("ij,jk", [(20, 30), (30, 40)], True),
+        ("ij,kj->ki", [(20, 30), (40, 30)], True),
+        ("bqhd,bkhd->bhqk", [(2, 20, 3, 16), (2, 30, 3, 16)], True),
+        ("...ij,...j->...i", [(3, 1, 20, 30), (4, 30)], True),
+        ("abcd, dcX -> Xba", [(3, 5, 4, 6), (6, 4, 20)], True),
+        ("bij,bjk->ik", [(3, 20, 7), (3, 7, 20)], True),
+        ("ij,jk", [(20, 1), (30, 40)], False),
+        ("ij,ij->i", [(20, 30), (20, 30)], False),
+        ("ij,jk->i", [(20, 30), (30, 5)], False),
+        ("i,j", [(20,), (30,)], False),
+        ("ii,i...", [(20, 20), (20, 3)], False),
+        ("ij,ij", [(20, 30), (20, 30)], False),
+        ("ijk->j", [(3, 4, 5)], False),
+        ("ii", [(6, 6)], False),
+        (",i", [(), (5,)], False),
+        ("ij,jk", [(4, 0), (0, 5)], False),
+    ],
+)
+@pytest.mark.parametrize(("dtype", "optimize"), [("float32", False), ("int16", False), ("float64", True)])
+def test_einsum(subscripts, shapes, is_product, dtype, optimize):
+    def function(*operands):
+        return np.einsum(subscripts, *operands, optimize=optimize)
+
+    args = [np.asarray(data(*shape, dtype=dtype)) for shape in shapes]
+    args[0] = args[0].copy("F")
+    assert_same(function, *args, exact=True)
+    assert ("matmul" in templates(function, *args, strict=True)) == is_product
+
+
+def test_einsum_refuses_what_numpy_does():
+    for subscripts in ("ij,jk", "ij,k", "ij,jk->z"):
+        with pytest.raises(ValueError, match=r"einstein|operand"):
+            sw.jit(lambda a, b, s=subscripts: np.einsum(s, a, b))(data(3, 4), data(5, 6))
+
+
+@pytest.mark.parametrize("axes", [0, 1, ([2, 1], [0, 2]), (-1, 0)])
+def test_tensordot(axes):
+    assert_same(lambda a, b: np.tensordot(a, b, axes), data(20, 5, 14), data(14, 30, 5), exact=True)

@@ -46,6 +46,14 @@ class Products:
     def on_cpu(self) -> bool:
         return not (self.target and targets.lookup(self.target).gpu)
 
+    def multiply(self, graph: Graph, a: Node, b: Node, b_layout: Layout, transposed: bool = False) -> Node:
+        """`a @ b`, or `a @ b.mT`. Only a CPU takes factors of two types."""
+        if transposed:
+            *stack, row, column = range(len(b.shape))
+            b = graph.transpose(b, (*stack, column, row))
+        dots = b_layout.strides[-1 if transposed else -2] == b.dtype.size
+        return matrix_product(graph, a if self.on_cpu else graph.cast(a, b.dtype), b, self.on_cpu, dots)
+
     def refusal(self, a: Layout, b: Layout, library: Library) -> str:
         """Why `a @ b` is left to the library; empty if it is generated."""
         if a.dtype is not b.dtype or 0 in (*a.shape, *b.shape) or a.dtype.kind == "b":
@@ -77,8 +85,9 @@ def _cpu_refusal(a: Layout, b: Layout, library: Library) -> str:
     return f"it is as fast once every side is {_LARGE} or more"
 
 
-def matrix_product(graph: Graph, a: Node, b: Node, b_layout: Layout, on_cpu: bool = True) -> Node:
-    """`a @ b`, of matrices or of stacks of them that broadcast. 16-bit floats give float32."""
+def matrix_product(graph: Graph, a: Node, b: Node, on_cpu: bool, dots: bool) -> Node:
+    """`a @ b`, of matrices or of stacks of them that broadcast. 16-bit floats give float32. `dots` says
+    that `b` is contiguous along the depth, so that it may pay for `a` to be."""
     batch = tuple(m if n == 1 else n for n, m in zip(a.shape[:-2], b.shape[:-2], strict=True))
     shape, axis = (*batch, *a.shape[-2:], b.shape[-1]), len(batch) + 1
     *stack, row, depth, column = positions(shape)
@@ -96,7 +105,7 @@ def matrix_product(graph: Graph, a: Node, b: Node, b_layout: Layout, on_cpu: boo
     elif shape[-1] == 1:
         a, b = graph.strided(a, widens=True), graph.strided(widen(graph, b), axis - 1)
     else:
-        dots = b_layout.strides[-2] == b.dtype.size and hint(shape[-3]) <= DOT_ROWS
+        dots = dots and hint(shape[-3]) <= DOT_ROWS
         a, b = graph.strided(widen(graph, a), axis if dots else None), graph.strided(b, widens=True)
     return graph.contract(spread(a, row, depth), spread(b, depth, column), axis)
 

@@ -20,6 +20,7 @@ from itertools import product
 
 from stridewise.fusion.nest import TINY, Access, Buffer, Kind, Nest, Terms, estimate, split, substitute_axes
 from stridewise.fusion.order import MAX_ROW, without_tiny_tail
+from stridewise.fusion.products import epilogue_refusal, forms_chain
 from stridewise.ir.index import Axis, Index
 
 _MAX_NESTS = 32
@@ -63,7 +64,7 @@ class Group:
         return Group(nests, frozenset(substitute_axes(self.outer, replacements)))
 
 
-def merge(terms: Terms, first: Group, second: Group) -> Group | str:
+def merge(terms: Terms, first: Group, second: Group, chains: bool) -> Group | str:
     """The two as one group, or the reason why not. Only `second` may depend on the other."""
     nests = first.nests + second.nests
     if any(nest.kind is Kind.SCATTER for nest in nests):
@@ -78,17 +79,11 @@ def merge(terms: Terms, first: Group, second: Group) -> Group | str:
     second = second.substitute(terms, _matching_axes(first, second))
     merged = Group(first.nests + second.nests, first.outer & second.outer)
     if any(nest.is_product for nest in nests):
-        return _dependence_refusal(first, second) or _epilogue_refusal(merged) or merged
+        refusal = epilogue_refusal(merged)
+        if refusal and chains and forms_chain(merged, first, second):
+            refusal = None
+        return _dependence_refusal(first, second) or refusal or merged
     return _dependence_refusal(first, second) or _locality_refusal(merged, first, second) or merged
-
-
-def _epilogue_refusal(merged: Group) -> str | None:
-    for nest in merged.nests:
-        if nest.is_product and any(merged.stores(load.attr.buffer) for load in nest.loads):
-            return "a matrix product needs the whole of its factors first"
-        if set(nest.axes) - nest.folded != merged.outer or not (nest.is_product or nest.kind is Kind.STORE):
-            return "only pointwise work on its result joins a matrix product"
-    return None
 
 
 def _shared_addresses(first: Group, second: Group) -> Iterator[tuple[Index, Index]]:

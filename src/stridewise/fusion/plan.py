@@ -58,14 +58,17 @@ class Plan:
     homes: dict[Node, Home]  # Of the kept nodes.
 
 
-def fuse(graph: Graph, outputs: Sequence[Node]) -> Plan:
-    """Plan hopefully, and again wherever that would read an overwritten argument or spill a cheap value."""
+def fuse(graph: Graph, outputs: Sequence[Node], chains: bool = False) -> Plan:
+    """Plan hopefully, and again wherever that would read an overwritten argument or spill a cheap value.
+
+    `chains` says that the target has a template for chains of products.
+    """
     nodes = reachable([*outputs, *graph.effects])
     writes = dict.fromkeys((node for node in graph.effects if node.op == "write"), _FUSED)
     recomputed: set[Node] = set()
     small = len(nodes) < _SMALL_GRAPH
     for attempt in range(3):
-        plan = _attempt(nodes, writes, recomputed)
+        plan = _attempt(nodes, writes, recomputed, chains)
         spilled = {
             buffer.node
             for buffer in plan.escaping
@@ -76,10 +79,10 @@ def fuse(graph: Graph, outputs: Sequence[Node]) -> Plan:
             return plan
         recomputed |= spilled
         writes |= {write: max(level, writes[write]) for write, level in unsafe.items()}
-    return _attempt(nodes, dict.fromkeys(writes, _STAGED), recomputed)
+    return _attempt(nodes, dict.fromkeys(writes, _STAGED), recomputed, chains)
 
 
-def _attempt(nodes: Sequence[Node], writes: dict[Node, int], recomputed: set[Node]) -> Plan:
+def _attempt(nodes: Sequence[Node], writes: dict[Node, int], recomputed: set[Node], chains: bool) -> Plan:
     snapshots: set[Node] = set()
     for write in (write for write, level in writes.items() if level == _STAGED):
         value = write.args[0]
@@ -87,7 +90,9 @@ def _attempt(nodes: Sequence[Node], writes: dict[Node, int], recomputed: set[Nod
         snapshots.update(node for node in operands if node.op not in ("constant", "iota"))
     cuts = Cuts(nodes, snapshots, recomputed)
     expansion = Expansion(nodes, cuts)
-    steps = _Grouping(expansion, {write for write, level in writes.items() if level > _FUSED}).in_order()
+    steps = _Grouping(
+        expansion, {write for write, level in writes.items() if level > _FUSED}, chains
+    ).in_order()
     touched = Counter(b for step in steps if isinstance(step.work, Group) for b in step.work.accesses)
     escaping = {buffer for buffer, count in touched.items() if buffer.temporary and count > 1}
     return Plan(steps, expansion.terms, expansion.buffers, escaping, cuts.kept, expansion.homes)
@@ -96,8 +101,8 @@ def _attempt(nodes: Sequence[Node], writes: dict[Node, int], recomputed: set[Nod
 class _Grouping:
     """Takes nests in program order, and merges each with its producers and with readers of its operands."""
 
-    def __init__(self, expansion: Expansion, last_writes: set[Node]) -> None:
-        self.expansion, self.last_writes = expansion, last_writes
+    def __init__(self, expansion: Expansion, last_writes: set[Node], chains: bool) -> None:
+        self.expansion, self.last_writes, self.chains = expansion, last_writes, chains
         self.steps: list[Step] = []
         self.calls: list[Step] = []
         self.producers: dict[Node, list[Step]] = defaultdict(list)
@@ -144,7 +149,9 @@ class _Grouping:
             first, second = second, first
         if isinstance(first.work, Node) or isinstance(second.work, Node):
             return
-        merged = self._order_refusal(first, second) or merge(self.expansion.terms, first.work, second.work)
+        merged = self._order_refusal(first, second) or merge(
+            self.expansion.terms, first.work, second.work, self.chains
+        )
         if isinstance(merged, str):
             second.refusals[first] = merged
             return

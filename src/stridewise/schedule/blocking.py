@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from stridewise.fusion.products import BAND
 from stridewise.ir.dtypes import DType
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis
@@ -26,6 +27,7 @@ _DOT_BYTES = 4 << 10  # Of each column, so that a block of them stays in the fir
 _MIN_DOT_VECTORS = 8
 _DOT_TILE = 64, 48  # Whole blocks of the inner kernel, and whole vectors of the epilogue.
 _PACKED_TILE, _STRIP = (288, 256), 1024
+_BAND_BYTES = 128 << 10
 _TASKS, _MIN_TASK = 8, 1 << 18  # In multiplications.
 
 
@@ -99,3 +101,11 @@ def choose_tiles(
     wanted = max(ceil_div(columns, shares), min(_MIN_TASK // cost, _STRIP, columns))
     matrices = _MIN_TASK // (cost * columns) if bands == 1 else 1
     return max(min(matrices, batch // _TASKS), 1), tile_rows, round_up(wanted, panel or most_columns)
+
+
+def choose_bands(batch: int, rows: int, row_bytes: int, row_cost: int) -> tuple[int, int]:
+    """The matrices and rows of a chain's task."""
+    most = min(_BAND_BYTES // row_bytes, _PACKED_TILE[0], ceil_div(rows * batch, _TASKS))
+    bands = ceil_div(rows, max(most, BAND))
+    matrices = _MIN_TASK // (row_cost * (rows + STREAM_COST)) if bands == 1 else 1
+    return max(min(matrices, batch // _TASKS), 1), min(round_up(ceil_div(rows, bands), 12), rows)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stridewise.fusion.groups import Group
 from stridewise.fusion.nest import Access, Buffer, Kind, Nest, Terms, axes_of, is_plain_load
+from stridewise.fusion.products import epilogue_refusal
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis
 from stridewise.ir.sizes import hint
@@ -33,7 +34,9 @@ class ProductGroup(NamedTuple):
 
 def find_products(terms: Terms, group: Group) -> ProductGroup | None:
     """None if the group has no product, or one that must be an ordinary reduction."""
-    found = {nest: _factors(nest) for nest in group.nests if nest.is_product}
+    if epilogue_refusal(group):
+        return None
+    found = {nest: factors_of(nest) for nest in group.nests if nest.is_product}
     roles = {_roles(nest, factors) for nest, factors in found.items() if factors}
     if not all(found.values()) or len(roles) != 1:
         return None
@@ -42,14 +45,21 @@ def find_products(terms: Terms, group: Group) -> ProductGroup | None:
     outer = tuple(axis for axis in axes if axis in group.outer)
     products, nests = {}, []
     for nest in group.nests:
-        if (factors := found.get(nest)) and nest.target:
-            tile = Access(Buffer(nest.node, temporary=True), nest.target.address)
-            nest = Nest(
-                nest.node, Kind.STORE, outer, terms.load(nest.value.dtype, tile, terms.true), nest.target
-            )
+        if factors := found.get(nest):
+            nest = as_tile(terms, nest)
             products[nest.value] = factors
         nests.append(replace(nest, axes=outer))
     return ProductGroup(Group(tuple(nests), group.outer), products, row, column)
+
+
+def as_tile(terms: Terms, product: Nest) -> Nest:
+    """A nest that only copies the product, from a buffer that the template stands in for."""
+    assert product.target
+    tile = Access(Buffer(product.node, temporary=True), product.target.address)
+    axes = tuple(axis for axis in product.axes if axis not in product.folded)
+    return Nest(
+        product.node, Kind.STORE, axes, terms.load(product.value.dtype, tile, terms.true), product.target
+    )
 
 
 def stride_of(load: Node, axis: Axis | None) -> int:
@@ -57,7 +67,7 @@ def stride_of(load: Node, axis: Axis | None) -> int:
     return stride
 
 
-def _factors(nest: Nest) -> Factors | None:
+def factors_of(nest: Nest) -> Factors | None:
     """The two loads that a nest multiplies, if it does no more than that and widen them."""
     loads = [term.args[0] if term.op == "cast" else term for term in nest.value.args]
     plain = nest.value.op == "mul" and all(is_plain_load(load, nest.folded) for load in loads)

@@ -15,11 +15,11 @@ from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis, Index
 from stridewise.ir.sizes import ceil_div, round_up
 from stridewise.schedule import tree
-from stridewise.schedule.blocking import STREAM_COST, choose_method, choose_tiles
+from stridewise.schedule.blocking import STREAM_COST, Method, choose_method, choose_tiles
 from stridewise.schedule.build import Assembler, Launch
-from stridewise.schedule.factors import ProductGroup, find_products
+from stridewise.schedule.factors import Factors, ProductGroup, find_products
 from stridewise.schedule.outline import Outline
-from stridewise.schedule.tree import LINE, MAX_VECTOR_BYTES, TRANSPOSE_BLOCK, Packing, Statement, Walk
+from stridewise.schedule.tree import LINE, MAX_VECTOR_BYTES, TRANSPOSE_BLOCK, Statement, Walk
 from stridewise.targets import Target
 
 
@@ -27,23 +27,20 @@ def assemble_products(
     terms: Terms, group: Group, escaping: Collection[Buffer], target: Target
 ) -> Launch | None:
     found = find_products(terms, group)
-    if not found or not (found.row or found.column):
-        return None
-    if not found.column:  # The matrix that multiplies a vector is the one to stream.
+    if found and not found.column:  # The matrix that multiplies a vector is the one to stream.
         swapped = {tile: f._replace(left=f.right, right=f.left) for tile, f in found.products.items()}
         found = found._replace(products=swapped, row=None, column=found.row)
-    return _ProductAssembler(_ProductOutline(found, escaping, target)).launch()
+    if not found or not found.column:
+        return None
+    return _EpilogueAssembler(found, found.column, escaping, target).launch()
 
 
-class _ProductOutline(Outline):
-    def __init__(self, found: ProductGroup, escaping: Collection[Buffer], target: Target) -> None:
-        assert found.column
-        self.products, self.row, self.column, self.target = found.products, found.row, found.column, target
-        self.methods = {
-            tile: choose_method(factors, self.row, self.column, tile.dtype, target)
-            for tile, factors in self.products.items()
-        }
-        super().__init__(found.epilogue, escaping)
+class TiledOutline(Outline):
+    """Its tiles are chosen for a product."""
+
+    def __init__(self, group: Group, escaping: Collection[Buffer], tiles: dict[Axis, int]) -> None:
+        self._tiles = tiles
+        super().__init__(group, escaping)
 
     @property
     def template(self) -> str:
@@ -53,58 +50,79 @@ class _ProductOutline(Outline):
         return None
 
     def _tile(self) -> tuple[dict[Axis, int], dict[Axis, int]]:
-        (tile, (blocking, _, _)), *_ = self.methods.items()
-        batch = [axis for axis in self.outer if axis not in (self.row, self.column)]
-        extents = volume(batch), volume(filter(None, [self.row])), self.column.extent
-        panel = 0 if blocking.dots else blocking.width * self.target.vector_bytes // tile.dtype.size
-        depth, streams = self.products[tile].depth.extent, blocking.prefetches > 0
-        matrices, rows, columns = sizes.call(choose_tiles, *extents, depth, blocking.rows, panel, streams)
-        tiles = dict.fromkeys(batch, 1) | dict.fromkeys(batch[-1:], matrices) | {self.column: columns}
-        tiles |= {self.row: rows} if self.row else {}
-        return tiles, {axis: ceil_div(axis.extent, tile) for axis, tile in tiles.items()}
+        return self._tiles, {axis: ceil_div(axis.extent, tile) for axis, tile in self._tiles.items()}
 
 
-class _ProductAssembler(Assembler):
-    outline: _ProductOutline
+class ProductAssembler(Assembler):
+    def __init__(self, outline: TiledOutline, row: Axis | None, target: Target) -> None:
+        super().__init__(outline)
+        self.row, self.target = row, target
 
-    def _tiles(self) -> tuple[list[Statement], Axis | None]:
-        outline = self.outline
-        return [self._product(tile) for tile in outline.products], outline.row or outline.column
-
-    def _product(self, tile: Node) -> tree.Product:
-        outline, operands, staging = self.outline, self.operands, self.staging
-        (left, right, depth), (blocking, *packings) = outline.products[tile], outline.methods[tile]
-        self.work += volume([*outline.outer, depth]) + STREAM_COST // 2 * volume(axes_of(right.attr.address))
-        for load in (left, right):
+    def multiply(self, tile: Node, factors: Factors, column: Axis, method: Method) -> tree.Product:
+        """The statement that puts this task's part of a product in scratch, where `tile` is then found."""
+        operands, staging, tiles = self.operands, self.staging, self.outline.tiles
+        (left, right, depth), row, size = factors, self.row, tile.dtype.size
+        self.work += volume({*self.outline.outer, column, depth})
+        self.work += STREAM_COST // 2 * volume(set(axes_of(right.attr.address)))
+        for load in (load for load in (left, right) if load.attr.buffer not in self.task.windows):
             self._note(load.attr, Walk.FACTOR)
-            self.traffic += volume(axes_of(load.attr.address)) * load.dtype.size
-        row, column, size = outline.row, outline.column, tile.dtype.size
+            self.traffic += volume(set(axes_of(load.attr.address))) * load.dtype.size
         axes = [row, column] if row else [column]
-        height = round_up(outline.tiles[row], blocking.rows) if row else 1
-        pitch = round_up(outline.tiles[column] * size, LINE) + MAX_VECTOR_BYTES
+        height = round_up(tiles[row], method.blocking.rows) if row else 1
+        pitch = round_up(tiles.get(column, column.extent) * size, LINE) + MAX_VECTOR_BYTES
         buffer = self.task.reserve(height * pitch, staging.origins(axes), tile)
-        strides = {column: size, row: pitch} if row else {column: size}
-        staging.incoming[tile.attr] = Access(buffer, Index(dict(strides.items())))
-
-        def matrix(load: Node, axis: Axis | None, packing: Packing | None, step: int) -> tree.Matrix:
-            place = (
-                staging.corner(load, [*axes, depth]),
-                staging.stride(load, axis),
-                staging.stride(load, depth),
+        staging.incoming[tile.attr] = Access(
+            buffer, Index({column: size, row: pitch} if row else {column: size})
+        )
+        left_matrix, right_matrix = (
+            tree.Matrix(
+                x.dtype, staging.corner(x, [*axes, depth]), staging.stride(x, axis), staging.stride(x, depth)
             )
-            if not packing:
-                return tree.Matrix(load.dtype, *place)
-            lead = (TRANSPOSE_BLOCK + 1) * step if packing is Packing.TRANSPOSED else 0
-            panel = self.task.windows[
-                self.task.reserve(blocking.depth * step, {}, load, round_up(lead, LINE))
-            ].base
-            word = operands.integer(step) if axis is column else operands.parameter((axis, step), step)
-            return tree.Matrix(load.dtype, *place, packing, panel, word)
-
+            for x, axis in ((left, row), (right, column))
+        )
+        if method.left:  # An odd number of lines between levels spreads them over all the sets of the cache.
+            step = round_up(height * size, MAX_VECTOR_BYTES) + LINE
+            panel = self._panel(tile, method.blocking.depth, step), operands.parameter((tile, "level"), step)
+            left_matrix = left_matrix._replace(packing=method.left, panel=panel[0], panel_step=panel[1])
+        if method.right:
+            step = method.blocking.width * self.target.vector_bytes
+            panel = self._panel(tile, method.blocking.depth, step), operands.integer(step)
+            right_matrix = right_matrix._replace(packing=method.right, panel=panel[0], panel_step=panel[1])
         rows = staging.length(row) if row else operands.integer(1)
         extents = rows, staging.length(column), staging.length(depth)
-        # An odd number of lines between levels spreads the left panel over all the sets of the cache.
-        left_matrix = matrix(left, row, packings[0], round_up(height * size, MAX_VECTOR_BYTES) + LINE)
-        right_matrix = matrix(right, column, packings[1], blocking.width * outline.target.vector_bytes)
         scratch = self.task.windows[buffer].base, operands.parameter((row, pitch), pitch)
-        return tree.Product(tile.dtype, blocking, *extents, left_matrix, right_matrix, *scratch)
+        return tree.Product(tile.dtype, method.blocking, *extents, left_matrix, right_matrix, *scratch)
+
+    def _panel(self, tile: Node, levels: int, step: int) -> Node:
+        """Scratch with room before it, into which a ragged block of a transpose may move back."""
+        lead = round_up((TRANSPOSE_BLOCK + 1) * step, LINE)
+        return self.task.windows[self.task.reserve(levels * step, {}, tile, lead)].base
+
+
+class _EpilogueAssembler(ProductAssembler):
+    def __init__(
+        self, found: ProductGroup, column: Axis, escaping: Collection[Buffer], target: Target
+    ) -> None:
+        self.products, self.column, row = found.products, column, found.row
+        self.methods = {
+            tile: choose_method(factors, row, column, tile.dtype, target)
+            for tile, factors in found.products.items()
+        }
+        (tile, (blocking, _, _)), *_ = self.methods.items()
+        batch = [axis for axis in found.epilogue.nests[0].axes if axis not in (row, column)]
+        extents = volume(batch), row.extent if row else 1, column.extent, found.products[tile].depth.extent
+        panel = 0 if blocking.dots else blocking.width * target.vector_bytes // tile.dtype.size
+        matrices, rows, columns = sizes.call(
+            choose_tiles, *extents, blocking.rows, panel, blocking.prefetches > 0
+        )
+        tiles = dict.fromkeys(batch, 1) | dict.fromkeys(batch[-1:], matrices) | {column: columns}
+        super().__init__(
+            TiledOutline(found.epilogue, escaping, tiles | ({row: rows} if row else {})), row, target
+        )
+
+    def _tiles(self) -> tuple[list[Statement], Axis | None]:
+        products = self.products.items()
+        tiles: list[Statement] = [
+            self.multiply(tile, f, self.column, self.methods[tile]) for tile, f in products
+        ]
+        return tiles, self.row or self.column

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,14 +9,17 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from stridewise.frontend import composites, layers
+from stridewise.frontend.attention import Attention
 from stridewise.frontend.composites import Term
 from stridewise.frontend.layers import Rows
-from stridewise.frontend.numpy.geometry import order_like
+from stridewise.frontend.numpy.geometry import layout_of, order_like
 from stridewise.frontend.numpy.operands import asarray, fitted, node_of, operand
+from stridewise.frontend.numpy.products import library_of
 from stridewise.frontend.numpy.trace import Trace
 from stridewise.frontend.numpy.tracer import Array
 from stridewise.ir import dtypes
 from stridewise.ir.dtypes import F32, F64, I64
+from stridewise.ir.graph import Node
 from stridewise.ir.layout import Shape
 
 
@@ -136,12 +138,45 @@ def cross_entropy(trace: Trace, logits: Any, target: Any, reduction: str) -> Any
 
 
 def attention(trace: Trace, query: Any, key: Any, value: Any, mask: Any, causal: Any, scale: Any) -> Any:
-    query, key = _real(trace, query), _real(trace, key)
-    given = _Input(trace, trace.call(np.matmul, query, key.mT))
-    scores = given.x * given.term(query.shape[-1] ** -0.5 if scale is None else scale)
-    if trace.concrete(causal):
-        scores = layers.triangle(scores, 0, lower=True, fill=-math.inf)
+    graph, arrays = trace.graph, [_real(trace, x) for x in (query, key, value)]
+    batch = _attention_batch(*(x.shape for x in arrays))
+    common = np.result_type(*(x.dtype for x in arrays))
+    dtype = dtypes.from_numpy(common)
+    query, key, value = (
+        x.astype((dtype if dtype and dtype.is_float else F64).numpy, copy=False) for x in arrays
+    )
+    given, layouts = _Input(trace, query), [layout_of(x.alias) for x in (query, key.mT, value)]
+    shape = (*batch, query.shape[-2], value.shape[-1])
+    if 0 in shape or not key.shape[-2]:
+        return trace.new(graph.constant(0, given.dtype, shape))
+    generated = not trace.products.refusal(layouts[0], layouts[1], library_of(trace)._replace(is_narrow=True))
+
+    def multiply(a: Node, b: Node, transposed: bool) -> Node:
+        if generated:
+            return trace.products.multiply(
+                graph, a, b, layout_of((key if transposed else value).alias), transposed
+            )
+        left, right = trace.new(graph.cast(a, b.dtype)), trace.new(b)
+        return composites.widen(graph, trace.call(np.matmul, left, right.mT if transposed else right).read())
+
     if mask is not None:
-        keeps, extra = _real(trace, mask).dtype.kind == "b", given.term(mask)
-        scores = scores.replace(extra.equals(0), -math.inf) if keeps else scores + extra
-    return trace.call(np.matmul, given.result(layers.softmax(scores, given.rows(-1), safe=True)), value)
+        mask, scores = _real(trace, mask), (*shape[:-1], key.shape[-2])
+        mask = fitted(trace, mask.read(), scores) if mask.dtype.kind == "b" else given.term(mask, scores).node
+    scale = 1 / given.term(query.shape[-1], ()).apply("sqrt") if scale is None else given.term(scale, ())
+    layer = Attention(graph, multiply, scale.node, bool(trace.concrete(causal)), mask)
+    result, _ = layer.apply(batch, query.read(), key.read(), value.read())
+    return trace.new(graph.cast(result, given.dtype))
+
+
+def _attention_batch(query: Shape, key: Shape, value: Shape) -> Shape:
+    if min(map(len, (query, key, value))) < 2 or query[-1] != key[-1] or key[-2] != value[-2] or not key[-1]:
+        raise ValueError(
+            "expected a query (..., L, E), a key (..., S, E) and a value (..., S, V), found shapes "
+            f"{query}, {key} and {value}"
+        )
+
+    def stack(shape: Shape) -> Shape:
+        grouped = len(query) > 2 and len(shape) > 2 and shape[-3] and query[-3] % shape[-3] == 0
+        return (*shape[:-3], query[-3]) if grouped else shape[:-2]
+
+    return np.broadcast_shapes(query[:-2], stack(key), stack(value))

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from stridewise.frontend import composites
-from stridewise.frontend.numpy import geometry
+from stridewise.frontend.numpy import einsum, geometry  # noqa: F401 (rules)
 from stridewise.frontend.numpy.geometry import Unsupported
 from stridewise.frontend.numpy.library_calls import as_kind, emit_call
 from stridewise.frontend.numpy.operands import asarray
 from stridewise.frontend.numpy.trace import Trace, rule
-from stridewise.frontend.products import Library, matrix_product
+from stridewise.frontend.products import Library
 from stridewise.ir import dtypes
 from stridewise.ir.dtypes import BOOL
 from stridewise.ir.graph import Callee
+
+
+def library_of(trace: Trace) -> Library:
+    return Library(on_gpu=trace.array_type is not np.ndarray, has_halves=False)
 
 
 def _product(function: Any, trace: Trace, a: Any, b: Any, /, *args: Any, **options: Any) -> Any:
@@ -42,15 +48,34 @@ def _product(function: Any, trace: Trace, a: Any, b: Any, /, *args: Any, **optio
         ):  # Two bfloat16 factors give float32, and stay as they are.
             left, right = (z.astype(kind.numpy, copy=False) for z in (left, right))
         layouts = geometry.layout_of(left.alias), geometry.layout_of(right.alias)
-        library = Library(on_gpu=trace.array_type is not np.ndarray, has_halves=False)
-        if not (why := trace.products.refusal(*layouts, library)):
-            product = matrix_product(graph, left.read(), right.read(), layouts[1], trace.products.on_cpu)
+        if not (why := trace.products.refusal(*layouts, library_of(trace))):
+            product = trace.products.multiply(graph, left.read(), right.read(), layouts[1])
             return trace.new(graph.reshape(graph.cast(product, kind), shape), expected.order)
     multiply, as_array = trace.runnable(function), trace.as_array
     callee = Callee(function.__name__, lambda left, right: (as_array(multiply(left, right)),), True, why)
     alias = geometry.dense_alias(expected.dtype, shape, expected.order)
     (storage,) = emit_call(trace, callee, [x.memory(), y.memory()], [alias])
     return as_kind(trace, storage, np.generic if expected.is_scalar else np.ndarray)
+
+
+@rule(np.tensordot)
+def tensordot(trace: Trace, a: Any, b: Any, axes: Any = 2) -> Any:
+    x, y, axes = asarray(trace, a), asarray(trace, b), trace.concrete(axes)
+    if isinstance(axes, int) and not 0 <= axes <= min(x.ndim, y.ndim):
+        raise Unsupported("it sums over axes that it lacks")
+    pair = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+    try:
+        ours, theirs = (normalize_axis_tuple(each, z.ndim) for each, z in zip(pair, (x, y), strict=True))
+    except (TypeError, ValueError) as error:
+        raise Unsupported(str(error)) from error
+    depth = [x.shape[axis] for axis in ours]
+    if depth != [y.shape[axis] for axis in theirs]:
+        raise Unsupported("its operands do not match")
+    rows, columns = ([k for k in range(z.ndim) if k not in used] for z, used in ((x, ours), (y, theirs)))
+    above, across = [x.shape[k] for k in rows], [y.shape[k] for k in columns]
+    left = x.transpose([*rows, *ours]).reshape(math.prod(above), math.prod(depth))
+    right = y.transpose([*theirs, *columns]).reshape(math.prod(depth), math.prod(across))
+    return trace.call(np.dot, left, right).reshape([*above, *across])
 
 
 rule(np.matmul)(functools.partial(_product, np.matmul))

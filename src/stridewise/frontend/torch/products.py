@@ -1,17 +1,22 @@
-"""Matrix products: generated, with their epilogues, wherever that beats PyTorch's library."""
+"""Matrix products and attention: generated, with their epilogues, wherever that beats PyTorch's library."""
 
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from stridewise import targets
+from stridewise.frontend.attention import Attention
 from stridewise.frontend.composites import Term
-from stridewise.frontend.products import Library, matrix_product
+from stridewise.frontend.products import Library
 from stridewise.frontend.torch.rules import Site, Unsupported, rule
 from stridewise.frontend.torch.values import Tensor
+from stridewise.ir.graph import Node
+from stridewise.ir.layout import Layout
+from stridewise.ir.sizes import is_static
 
 
 @functools.cache
@@ -21,16 +26,53 @@ def _library_is_narrow() -> bool:
     return is_zen and bool(torch.backends.mkl.is_available())  # type: ignore[no-untyped-call]
 
 
+def _require_generated(site: Site, a: Layout, b: Layout) -> None:
+    if why := site.products.refusal(a, b, Library(site.device.type != "cpu", _library_is_narrow())):
+        raise Unsupported(why)
+
+
 @rule("mm bmm")
 def product(site: Site, a: Tensor, b: Tensor) -> Term:
-    library = Library(site.device.type != "cpu", _library_is_narrow())
-    if why := site.products.refusal(a.layout, b.layout, library):
-        raise Unsupported(why)
-    return Term(site.graph, matrix_product(site.graph, a.node, b.node, b.layout, site.products.on_cpu))
+    _require_generated(site, a.layout, b.layout)
+    return Term(site.graph, site.products.multiply(site.graph, a.node, b.node, b.layout))
 
 
-@rule("addmm baddbmm")
+@rule("mv")
+def matrix_by_vector(site: Site, a: Tensor, b: Tensor) -> Term:
+    column = replace(b.layout, shape=(*b.shape, 1), strides=(*b.layout.strides, 0))
+    _require_generated(site, a.layout, column)
+    result = site.products.multiply(site.graph, a.node, site.graph.reshape(b.node, column.shape), column)
+    return Term(site.graph, site.graph.reshape(result, site.shape))
+
+
+def _scaled(x: Term, factor: Term) -> Term:
+    return x if factor.known == 1 else x * factor
+
+
+@rule("addmm baddbmm addmv")
 def product_with_bias(site: Site, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Term:
-    if (beta, alpha) != (1, 1):
+    if not (is_static((beta, alpha)) and site.dtype.is_float and alpha):
         raise Unsupported
-    return product(site, a, b) + site.term(bias)
+    result = _scaled((product if b.ndim > 1 else matrix_by_vector)(site, a, b), site.term(alpha))
+    return result + _scaled(site.term(bias), site.term(beta)) if beta else result  # Even NaN is ignored.
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu")
+def attention(
+    site: Site, query: Tensor, key: Tensor, value: Tensor, dropout: float, causal: bool, mask: Any, scale: Any
+) -> tuple[Node, Node]:
+    graph, scores = site.graph, (*query.shape[:-1], key.shape[-2])
+    _require_generated(site, query.layout, replace(key.layout, shape=(*key.shape[:-2], *key.shape[:-3:-1])))
+    if dropout:
+        raise Unsupported
+
+    def multiply(a: Node, b: Node, transposed: bool) -> Node:
+        return site.products.multiply(graph, a, b, (key if transposed else value).layout, transposed)
+
+    scale = (
+        1 / site.term(query.shape[-1], shape=()).apply("sqrt")
+        if scale is None
+        else site.term(scale, shape=())
+    )
+    layer = Attention(graph, multiply, scale.node, causal, mask and site.term(mask, shape=scores).node)
+    return layer.apply(query.shape[:-2], query.node, key.node, value.node)
