@@ -139,12 +139,6 @@ def _float_intrinsic(decoder: Decoder, type_: Type, operands: Sequence[Value], n
     decoder.compute(type_, _FLOATS[name], operands)
 
 
-@intrinsic(rf"arithmetic\.fence{_SUFFIX}")
-def _fence(decoder: Decoder, type_: Type, operands: Sequence[Value]) -> None:
-    """It only keeps LLVM from combining the operations on either side."""
-    decoder.rearrange(type_, lambda x: x, operands)
-
-
 # Comparisons and choices
 
 
