@@ -6,14 +6,17 @@ import functools
 import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 from stridewise.dispatch.jitted import Jitted
 from stridewise.errors import DeviceError, FallbackWarning, LayoutError, StridewiseError
 from stridewise.ir.layout import TensorSpec
 from stridewise.options import Options
-from stridewise.program import Program
+from stridewise.program import Program, compile_program
 from stridewise.targets.tensor_map import TensorMap
+
+if TYPE_CHECKING:
+    from stridewise.diagnostics import check, explain, profile
 
 __all__ = [
     "DeviceError",
@@ -23,8 +26,11 @@ __all__ = [
     "StridewiseError",
     "TensorMap",
     "TensorSpec",
+    "check",
     "compile",
+    "explain",
     "jit",
+    "profile",
 ]
 
 _P = ParamSpec("_P")
@@ -47,14 +53,17 @@ def compile(
 ) -> Program:
     """Compile a plain or jitted function for these arguments, without running it.
 
-    A TensorSpec may stand for any array. `outputs` fixes the layouts of the array results, in order.
+    A TensorSpec may stand for any array, and None in its shape for an axis of any size.
+    `outputs` fixes the layouts of the array results, in order.
     """
-    return Program(function, args, _options_for(function, options), outputs)
+    return compile_program(function, args, _options_for(function, options), outputs)
 
 
 def __getattr__(name: str) -> Any:
     if name == "nn":  # Loaded on demand, to keep `import stridewise` quick.
         return importlib.import_module("stridewise.nn")
+    if name in ("check", "explain", "profile"):
+        return getattr(importlib.import_module("stridewise.diagnostics"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

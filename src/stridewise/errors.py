@@ -21,5 +21,12 @@ class Untraceable(BaseException):
     """Abandons a trace; the message says why. Not an Exception, so user handlers let it pass."""
 
 
+class NeedsSize(Untraceable):
+    """Traced code asked for the number behind a dynamic axis."""
+
+    def __init__(self) -> None:
+        super().__init__("it needs the size of a dynamic axis as a Python number")
+
+
 class Deviation(Exception):
     """A compiled call met data it was not traced for, such as a result whose shape depends on values."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from types import CodeType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy._core.umath import _extobj_contextvar as error_state
@@ -14,9 +15,9 @@ from stridewise.errors import Deviation, StridewiseError
 from stridewise.frontend.capture.script import Script
 from stridewise.frontend.capture.session import Trace
 from stridewise.ir import dtypes
-from stridewise.pipeline import TracedCompilation
+from stridewise.pipeline import Compilation, TracedCompilation
 from stridewise.runtime.arrays import Arrays
-from stridewise.runtime.native import CheckFailed
+from stridewise.runtime.native import CheckFailed, runtime
 
 Entry = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -44,13 +45,15 @@ class Form(NamedTuple):
     flat: bool  # No keywords and no containers, so the dispatcher has matched every argument's layout.
 
 
-def compiled_entry(compilation: TracedCompilation, form: Form, deviated: Callable[[], None]) -> Entry:
-    """A failed check or library call leaves the arguments untouched, so the plain function can then
+def recovery(
+    compilation: Compilation, deviated: Callable[[], None], has_function: bool = True
+) -> Callable[[Exception], object]:
+    """What to do when a program raises.
+
+    A failed check or library call leaves the arguments untouched, so the plain function can then
     raise its own error. That holds unless an earlier epoch has written to them, or a GPU is
     reporting the failure of an earlier call."""
-    trace, run, placement = compilation.trace, compilation.runner(), compilation.placement
-    script, graph, failure = trace.script, trace.graph, compilation.failures
-    _guard_arrays(trace, form, placement.arrays)
+    graph, placement, failure = compilation.graph, compilation.placement, compilation.failures
     wrote_early, early = graph.epoch > 0, {node.id + 1 for node in graph.effects if not node.epoch}
 
     def recover(error: Exception) -> object:
@@ -60,17 +63,68 @@ def compiled_entry(compilation: TracedCompilation, form: Form, deviated: Callabl
             deviated()
         untouched = not wrote_early or (isinstance(error, CheckFailed) and error.args[0] in early)
         reproducible = isinstance(error, Deviation) or not placement.is_asynchronous
-        return PLAIN if untouched and reproducible else _raise_late(error, failure)
+        if has_function and untouched and reproducible:
+            return PLAIN
+        if isinstance(error, CheckFailed):
+            raise failure(error) from None
+        if isinstance(error, Deviation):
+            late = "after overlapping arguments were written; pass separate arrays"
+            saved = "and a saved program can't follow a shape that depends on data; run the function itself"
+            raise StridewiseError(f"{error}, {late if has_function else saved}") from None
+        raise error
 
-    usual = script.constant(None if traps_errors() else error_state.get())
-    results = "".join(f"r{k}, " for k in range(len(trace.outputs)))
+    return recover
+
+
+def compiled_entry(compilation: TracedCompilation, form: Form, deviated: Callable[[], None]) -> Entry:
+    trace, script = compilation.trace, compilation.trace.script
+    run, recover = script.constant(compilation.runner()), script.constant(recovery(compilation, deviated))
+    _guard_arrays(trace, form, compilation.placement.arrays)
+    return _define(script, form, [*_error_state(script), *_running(trace, run, recover)])
+
+
+def planned_entry(
+    trace: Trace,
+    arity: int,
+    given: Sequence[int],
+    known: Mapping[Any, Any],
+    find: Callable[..., Any],
+    has_function: bool,
+) -> Entry:
+    """For a trace that has a plan for each layout of the arrays in the `given` slots, or True where it
+    has none. Those that are not `known` by their signature come from `find(sizes, *arrays)`."""
+    script = trace.script.copy()
+    variables = [script.inputs[slot].variable for slot in given]
+    arrays, signature = ", ".join(variables), script.constant(runtime().signature)
+    sizes = "".join(f"{x.variable}, " for slot, x in enumerate(script.inputs) if x.variable == f"x{slot}")
+    for slot, variable in zip(given, variables, strict=True):
+        _guard_unusual_dtype(script, trace.layouts[slot].dtype, variable, script.inputs[slot].label)
     body = [
+        f"plan = {script.constant(known.get)}({signature}({arrays}))",
+        f"if plan is None: plan = {script.constant(find)}(({sizes}), {arrays})",
+        "if plan is True: return MISS",
+        *(f"if plan.overlaps({operands}): return MISS" for operands in _overlap_tests(trace, variables)),
+        *(_error_state(script) if has_function else ()),
+        *_running(replace(trace, script=script), "plan.run", "plan.recover"),
+    ]
+    return _define(script, Form(arity, False, True), body)
+
+
+def _error_state(script: Script) -> list[str]:
+    usual = script.constant(None if traps_errors() else error_state.get())
+    return [
         f"if {script.constant(error_state.get)}() is not {usual} and {script.constant(traps_errors)}():",
         "    return PLAIN",
+    ]
+
+
+def _running(trace: Trace, run: str, recover: str) -> list[str]:
+    script, results = trace.script, "".join(f"r{k}, " for k in range(len(trace.outputs)))
+    return [
         "try:",
-        f"    ({results}) = {script.constant(run)}({', '.join(given.variable for given in script.inputs)})",
+        f"    ({results}) = {run}({', '.join(given.variable for given in script.inputs)})",
         "except Exception as error:",
-        f"    return {script.constant(recover)}(error)",
+        f"    return {recover}(error)",
         *(
             f"r{k} = {script.constant(out.convert)}(r{k})"
             for k, out in enumerate(trace.outputs)
@@ -78,22 +132,11 @@ def compiled_entry(compilation: TracedCompilation, form: Form, deviated: Callabl
         ),
         f"return {trace.result}",
     ]
-    return _define(script, form, body)
 
 
 def plain_entry(script: Script, form: Form) -> Entry:
     """Claims the calls that would take a trace as far as the point where it was refused."""
     return _define(script, form, ["return PLAIN"])
-
-
-def _raise_late(error: Exception, failure: Callable[[CheckFailed], Exception]) -> NoReturn:
-    if isinstance(error, CheckFailed):
-        raise failure(error) from None
-    if isinstance(error, Deviation):
-        raise StridewiseError(
-            f"{error}, after overlapping arguments were written; pass separate arrays"
-        ) from None
-    raise error
 
 
 def _guard_arrays(trace: Trace, form: Form, arrays: Arrays) -> None:
@@ -105,13 +148,24 @@ def _guard_arrays(trace: Trace, form: Form, arrays: Arrays) -> None:
         variables = ", ".join(source.variable for source in others)
         script.require(f"{script.constant(signature)}({variables}) == {expected}", "the layout of an array")
     for value, variable, label in trace.arrays:
-        if dtypes.from_numpy(value.dtype) is None:
-            script.require(f"{variable}.dtype == {script.constant(value.dtype)}", label)
+        _guard_unusual_dtype(script, value.dtype, variable, label)
+    for operands, label in _overlap_tests(trace, [source.variable for source in trace.arrays]).items():
+        script.require(f"not {script.constant(overlaps)}({operands})", f"what {label} overlaps")
+
+
+def _guard_unusual_dtype(script: Script, dtype: np.dtype[Any], variable: str, label: str) -> None:
+    """A signature does not tell one record or date from another."""
+    if dtypes.from_numpy(dtype) is None and dtype.kind != "c":
+        script.require(f"{variable}.dtype == {script.constant(dtype)}", label)
+
+
+def _overlap_tests(trace: Trace, arrays: Sequence[str]) -> dict[str, str]:
+    """For each written array that must lie apart, itself and then the others; with its label."""
     written = dict.fromkeys(node.args[1] for node in trace.graph.effects if node.op == "write")
-    for argument in (argument for argument in written if argument not in trace.graph.tangled):
-        variable, _, label = script.inputs[argument.attr]
-        rest = "".join(f", {source.variable}" for source in trace.arrays if source.variable != variable)
-        script.require(f"not {script.constant(overlaps)}({variable}{rest})", f"what {label} overlaps")
+    apart = [
+        trace.script.inputs[argument.attr] for argument in written if argument not in trace.graph.tangled
+    ]
+    return {", ".join(dict.fromkeys([given.variable, *arrays])): given.label for given in apart}
 
 
 def _define(script: Script, form: Form, body: list[str]) -> Entry:

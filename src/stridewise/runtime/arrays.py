@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any
 
+from stridewise.ir import sizes
 from stridewise.ir.graph import Alias
-from stridewise.ir.layout import Layout
+from stridewise.ir.layout import Layout, Shape
 from stridewise.runtime import entry
 from stridewise.runtime.native import runtime
+
+_MAX_VIEWERS = 64
 
 Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
 """A function and its last arguments, among which numbers, and tuples of them, may be symbolic."""
@@ -39,9 +43,15 @@ class Arrays:
 
     def view(self, alias: Alias) -> Recipe:
         """How to view an array, which is the function's first argument."""
-        dtype, shape, strides, offset, writeable = alias
-        words = [offset, entry.WRITEABLE * writeable, id(dtype), len(shape), *shape, *strides]
-        return runtime().builtin("view", words, dtype), ()
+        if sizes.is_static(tuple(alias)):
+            return _viewer(*alias), ()
+        viewer = functools.lru_cache(maxsize=_MAX_VIEWERS)(_viewer)
+        return lambda base, place: viewer(alias.dtype, *place, alias.writeable)(base), (alias[1:4],)
+
+
+def _viewer(dtype: Any, shape: Shape, strides: Shape, offset: int, writeable: bool) -> Callable[..., Any]:
+    words = [offset, entry.WRITEABLE * writeable, id(dtype), len(shape), *shape, *strides]
+    return runtime().builtin("view", words, dtype)
 
 
 class GpuArrays(Arrays, abc.ABC):

@@ -34,7 +34,8 @@ class Wrapper:
 class History:
     """Which outside numbers, and tuples of them, have changed between the traces of one function."""
 
-    def __init__(self) -> None:
+    def __init__(self, of_every_argument: bool = False) -> None:
+        self.of_every_argument = of_every_argument  # Expect their ints to vary, as their floats do.
         self._first: dict[str, Any] = {}
         self._varying: set[str] = set()
 
@@ -111,7 +112,8 @@ class Outside:
         return stand_in
 
     def _varies(self, source: Source, argument: bool) -> bool:
-        if argument and any(isinstance(leaf, (float, np.floating)) for leaf in leaves(source.value)):
+        has_floats = argument and any(isinstance(leaf, (float, np.floating)) for leaf in leaves(source.value))
+        if has_floats or (argument and self.history.of_every_argument):
             return True
         return self.history.varies(source.label, source.value)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
@@ -115,3 +116,8 @@ class Globals(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         self[name] = value = self.fetch(name)
         return value
+
+
+def is_traced_code(frame: FrameType) -> bool:
+    """Whether a frame runs a copy of the user's or the library's code, rather than our own."""
+    return type(frame.f_globals) is Globals

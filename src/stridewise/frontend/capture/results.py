@@ -78,9 +78,13 @@ class Results:
             return value
         spec = self._layouts[number]
         dtype = getattr(value.dtype, "name", None) or str(value.dtype).removeprefix("torch.")
-        if (spec.shape, spec.dtype) != (value.shape, dtype):
+        shape = tuple(
+            n if wanted is not None else None for n, wanted in zip(value.shape, spec.shape, strict=False)
+        )
+        if (spec.shape, spec.dtype, len(spec.shape)) != (shape, dtype, len(value.shape)):
             raise LayoutError(
                 f"output {number}: expected {spec.dtype} of shape {spec.shape}, as outputs= says, found "
-                f"{dtype} of shape {value.shape}. A spec can choose only the strides."
+                f"{dtype} of shape {value.shape}. A spec can choose only the strides, and has None for "
+                "a dynamic axis."
             )
         return self._library.rehome(value, spec)

@@ -19,8 +19,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stridewise.errors import Untraceable
+from stridewise.errors import NeedsSize, Untraceable
 from stridewise.frontend.capture.trees import map_leaves
+from stridewise.ir import sizes
 
 MAX_LINES = 20_000
 _SPELLINGS: dict[Any, str] = {
@@ -28,9 +29,23 @@ _SPELLINGS: dict[Any, str] = {
     operator.sub: "{} - {}",
     operator.mul: "{} * {}",
     operator.truediv: "{} / {}",
+    operator.floordiv: "{} // {}",
+    operator.mod: "{} % {}",
     operator.pow: "{} ** {}",
     operator.neg: "-{}",
 }
+_ON_SIZES: dict[Any, Callable[..., Any]] = {
+    **{getattr(operator, name): getattr(operator, name) for name in "add sub mul floordiv mod neg".split()},  # noqa: SIM905
+    **{
+        function: function for function in (abs, min, max, operator.lt, operator.le, operator.gt, operator.ge)
+    },
+    **dict.fromkeys((int, np.int64, operator.pos, math.floor, math.ceil, math.trunc), lambda n: n),
+    operator.eq: sizes.equal,
+    operator.ne: lambda a, b: not sizes.equal(a, b),
+    bool: lambda n: sizes.compare(n, "!=", 0),
+    operator.pow: lambda n, power: math.prod([n] * power) if power >= 0 else None,
+}
+"""Functions of ints whose result is a Size, or a guard on Sizes, where an operand is a Size."""
 
 
 class Input(NamedTuple):
@@ -50,6 +65,12 @@ class Script:
         self._variables: dict[str, str] = {}
         self._slots: dict[str, int] = {}
         self.reasons: dict[str, str] = {}  # For each guard's line, the thing that it watches.
+
+    def copy(self) -> Script:
+        """One that can be added to without changing this one."""
+        twin = Script()
+        vars(twin).update({name: part.copy() for name, part in vars(self).items()})
+        return twin
 
     def constant(self, value: Any) -> str:
         """The name by which the script knows an object."""
@@ -80,6 +101,12 @@ class Script:
         name = self._variables.setdefault(expression, f"v{len(self._variables)}")
         self._append(f"{name} = {expression}")
         return name
+
+    def define(self, name: str, expression: str) -> None:
+        """Give a variable that has a slot already its value, unless it has one."""
+        if name not in self._variables:
+            self._variables[name] = name
+            self._append(f"{name} = {expression}")
 
     def require(self, condition: str, label: str) -> None:
         line = f"if not ({condition}): return MISS"
@@ -120,6 +147,14 @@ class Script:
         symbols = [x for x in operands if type(x) is Symbol]
         if not symbols:
             return example
+        is_dynamic = any(x.is_dynamic for x in symbols)
+        if is_dynamic and function is divmod:
+            return tuple(self.derive(part, *operands) for part in (operator.floordiv, operator.mod))
+        size = _size_of(function, operands) if is_dynamic else None
+        if type(size) is bool:
+            return size
+        if is_dynamic and not (is_number(example) or isinstance(example, (bool, np.bool_, np.dtype))):
+            raise NeedsSize
         names = [x.variable if type(x) is Symbol else self.constant(x) for x in operands]
         spelling = _SPELLINGS.get(function)
         variable = self.let(
@@ -131,7 +166,32 @@ class Script:
             return example
         if not spelling or function is operator.pow:  # The type of these depends on the values.
             self.require_type(variable, example, label)
-        return Symbol(self, variable, example, label)
+        return Symbol(self, variable, example, label, is_dynamic, size)
+
+
+def _size_of(function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+    """The result as the graph's sizes know it; None if they can't. Other ints that go into it are pinned."""
+    known = all(type(x) is not Symbol or x.extent is not None or not x.is_dynamic for x in operands)
+    if function not in _ON_SIZES or not known or not all(x.__class__ in (int, np.int64) for x in operands):
+        return None
+    if function is operator.pow and type(operands[1]) is Symbol:
+        return None
+    return _ON_SIZES[function](*(x.extent if is_size(x) else int(x) for x in operands))
+
+
+def is_size(value: Any) -> bool:
+    """Whether traced code holds this in place of a Size."""
+    return type(value) is Symbol and value.extent is not None
+
+
+def with_sizes(value: Any, lists: bool = True) -> Any:
+    """The same nested tuples, slices and maybe lists, with a Size for each Symbol that stands for one."""
+    kind = type(value)
+    if kind is slice:
+        return slice(*with_sizes((value.start, value.stop, value.step)))
+    if kind is tuple or (kind is list and lists):
+        return kind(with_sizes(item, lists) for item in value)
+    return value.extent if is_size(value) else value
 
 
 def example_of(value: Any) -> Any:
@@ -172,15 +232,29 @@ class Symbol:
 
     Arithmetic on it is redone by the script, so it has Python's exact meaning. A comparison guards
     its outcome. Anything that needs the number itself pins it: another value then traces again.
+
+    One that `is_dynamic` depends on a dynamic axis, and can't be pinned. If it is an int that shapes
+    can hold, `extent` is its Size.
     """
 
-    __slots__ = ("example", "label", "script", "variable")
+    __slots__ = ("example", "extent", "is_dynamic", "label", "script", "variable")
     __array_priority__ = 1000  # NumPy's scalars defer to the reflected operators below.
 
-    def __init__(self, script: Script, variable: str, example: Any, label: str) -> None:
+    def __init__(
+        self,
+        script: Script,
+        variable: str,
+        example: Any,
+        label: str,
+        is_dynamic: bool = False,
+        size: Any = None,
+    ) -> None:
         self.script, self.variable, self.example, self.label = script, variable, example, label
+        self.is_dynamic, self.extent = is_dynamic, size
 
     def pin(self) -> Any:
+        if self.is_dynamic:
+            raise NeedsSize
         self.script.require_equal(self.variable, self.example, self.label)
         return self.example
 
@@ -223,7 +297,8 @@ def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool) -> Callabl
             return self.script.derive(function, *((other, self) if reflected else (self, other)))
         if hasattr(type(other), "__array_ufunc__") or hasattr(type(other), "__torch_function__"):
             return NotImplemented
-        mine = self.example if function in (operator.eq, operator.ne) and other is None else self.pin()
+        unlike = other is None or type(other) in (tuple, str)  # No number equals these.
+        mine = self.example if function in (operator.eq, operator.ne) and unlike else self.pin()
         return function(other, mine) if reflected else function(mine, other)
 
     return method

@@ -18,11 +18,11 @@ from stridewise.frontend.capture.inline import Inliner
 from stridewise.frontend.capture.library import Library, Output, Session
 from stridewise.frontend.capture.objects import Objects
 from stridewise.frontend.capture.outside import History, Outside
-from stridewise.frontend.capture.proxies import Globals, Source
+from stridewise.frontend.capture.proxies import Globals, Source, is_traced_code
 from stridewise.frontend.capture.results import Results
 from stridewise.frontend.capture.script import Script
 from stridewise.frontend.capture.stand_ins import StandIns
-from stridewise.ir.graph import Graph, Origin
+from stridewise.ir.graph import Alias, Graph, Origin
 from stridewise.ir.layout import TensorSpec
 
 
@@ -35,6 +35,8 @@ class Trace:
     outputs: list[Output]
     result: str  # The expression that builds the result from the converted outputs r0, r1...
     arrays: list[Source]  # Every outside array. The caller guards their layouts and overlap.
+    layouts: dict[int, Alias] = dataclasses.field(default_factory=dict)  # By slot, if traced on blanks.
+    library: str = "numpy"  # Whose functions the graph calls.
 
     def forget_examples(self) -> None:
         """Let go of the traced call's arrays, once their guards are written."""
@@ -122,7 +124,7 @@ def _user_frame() -> FrameType | None:
 
 def _raised_by_user(error: BaseException) -> bool:
     """An error inside a copy of another library's function is more likely due to the stand-ins."""
-    copies = [frame for frame, _ in _frames(error) if type(frame.f_globals) is Globals]
+    copies = [frame for frame, _ in _frames(error) if is_traced_code(frame)]
     return not isinstance(error, Untraceable) and all(map(_is_users, copies[:1]))
 
 

@@ -16,7 +16,7 @@ from stridewise.errors import Untraceable
 from stridewise.frontend.capture.objects import Objects, Super
 from stridewise.frontend.capture.proxies import Instance, Proxy, TypeStandIn
 from stridewise.frontend.capture.purity import is_immutable, is_pure
-from stridewise.frontend.capture.script import Symbol
+from stridewise.frontend.capture.script import Symbol, is_size
 from stridewise.frontend.capture.trees import leaves, map_leaves
 
 _MAX_CHOICES = 64  # The `max` of a longer array is better left to Python than unrolled.
@@ -35,7 +35,7 @@ class StandIns:
         return self._made[id(value)][1]
 
     def _make(self, value: Any) -> Any | None:
-        if is_pure(value):
+        if is_pure(value) and id(value) not in _METHODS:
             return value
         if method := _METHODS.get(id(value)):
             call = functools.partial(method, self, value)
@@ -62,6 +62,14 @@ class StandIns:
             return self._on_numbers(function, *items)
         beats = operator.gt if function is max else operator.lt
         return functools.reduce(lambda best, item: library.choose(beats(item, best), item, best), items)
+
+    def _len(self, _: Any, value: Any) -> Any:
+        """The builtin would insist on a real int, which a dynamic axis does not have."""
+        is_array = self.outside.library.is_traced(value) and hasattr(type(value), "__len__")
+        return value.__len__() if is_array else len(value)
+
+    def _index(self, _: Any, value: Any) -> Any:
+        return self.outside.script.derive(int, value) if is_size(value) else operator.index(value)
 
     def _class_of(self, value: Any) -> type:
         if self.outside.library.is_traced(value):
@@ -113,6 +121,8 @@ _METHODS: dict[int, Callable[..., Any]] = {
     **dict.fromkeys(map(id, (bool, int, float)), StandIns._on_numbers),
     **dict.fromkeys(map(id, (min, max)), StandIns._extreme),
     **dict.fromkeys(map(id, (copy.copy, copy.deepcopy)), StandIns._copy),
+    id(len): StandIns._len,
+    id(operator.index): StandIns._index,
     id(type): StandIns._type,
     id(isinstance): StandIns._isinstance,
     id(issubclass): StandIns._issubclass,

@@ -2,14 +2,14 @@
 
 tracer, selection, numbers,     what traced code holds in place of arrays, `x[mask]`, numbers
 choices                         and `max(a, b)`
-storage, geometry               the memory behind them, and NumPy's rules for shapes and strides
+storage, geometry, dynamic      the memory behind them, and NumPy's rules for shapes and strides
 trace, operands                 the state of a trace, the table of rules, and argument conversion
 ufuncs, reductions, views,      the rules
 creation, indexing, products,
 helpers
-library_calls                   everything that has no rule
+library_calls, calls, probing   everything that has no rule
 stand_ins                       what `np.<name>` means inside a trace
-cupy                            the same tracer, for CuPy's arrays
+blanks, cupy                    the same tracer, for arguments with no data, and for CuPy's arrays
 """
 
 from __future__ import annotations
@@ -25,8 +25,9 @@ from stridewise.errors import Untraceable
 from stridewise.frontend.capture.library import Output
 from stridewise.frontend.capture.trees import leaves
 from stridewise.frontend.numpy import creation, helpers, indexing, products, reductions, views  # noqa: F401 (rules)
+from stridewise.frontend.numpy.calls import element
 from stridewise.frontend.numpy.choices import Choice, call_on_choices, choose
-from stridewise.frontend.numpy.geometry import Unsupported
+from stridewise.frontend.numpy.geometry import Placeholder, Unsupported
 from stridewise.frontend.numpy.library_calls import (
     call_library,
     call_on_constants,
@@ -80,6 +81,8 @@ class NumpyTracing(Trace):
 
     def admit(self, array: Any, slot: int) -> Array:
         storage = self.inputs.add(array, slot)
+        if type(getattr(array, "base", None)) is Placeholder:
+            self.unknown.add(storage.argument)
         return Array(self, storage, storage.whole)
 
     def stand_in(self, original: Any) -> Any | None:
@@ -111,7 +114,7 @@ class NumpyTracing(Trace):
         if type(result) is Scalar:
             return result
         # Memory is allocated forwards, so a negative stride takes a reversed view of a reversed copy.
-        layout = spec.layout
+        layout = spec.layout_at(result.shape)
         flips = (*(slice(None, None, -1 if stride < 0 else 1) for stride in layout.strides), ...)
         whole = Alias(layout.numpy_dtype, layout.shape, tuple(map(abs, layout.strides)), 0, True)
         home = Array(self, Storage(self.graph, whole, result[flips].read()), whole)
@@ -128,7 +131,7 @@ class NumpyTracing(Trace):
             if type(result) is PythonNumber:
                 return Output(result.memory(), result.kind)
             if type(result) is Scalar:
-                return Output(result.memory(), operator.itemgetter(()))
+                return Output(result.memory(), element)
             if type(result) is not Array:
                 raise Untraceable(
                     DATA_DEPENDENT_SHAPE if type(result) is Selection else "it returns an iterator"

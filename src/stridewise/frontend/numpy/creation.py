@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from stridewise.errors import NeedsSize
 from stridewise.frontend import composites
 from stridewise.frontend.composites import Term
 from stridewise.frontend.numpy import geometry
@@ -20,7 +21,7 @@ from stridewise.frontend.numpy.operands import asarray, deliver, fitted, node_of
 from stridewise.frontend.numpy.trace import Trace, rule
 from stridewise.frontend.numpy.tracer import Array, Scalar
 from stridewise.frontend.numpy.ufuncs import specimen
-from stridewise.ir import dtypes
+from stridewise.ir import dtypes, sizes
 from stridewise.ir.dtypes import BF16, I64
 from stridewise.ir.index import positions
 from stridewise.ir.layout import Shape
@@ -40,7 +41,7 @@ def _filled(trace: Trace, shape: Shape, dtype: NumpyDType, order: Order | None, 
 
 def _blank(fill: Any, trace: Trace, shape: Any, dtype: Any = None, order: Any = "C", **options: Any) -> Array:
     _require_defaults(**options)
-    shape, letter = geometry.checked_shape(trace.concrete(shape)), order_letter(order, "C")
+    shape, letter = geometry.checked_shape(trace.sized(shape)), order_letter(order, "C")
     if letter not in "CF":
         raise ValueError("only 'C' or 'F' order is permitted")
     axes = geometry.fortran_order(len(shape)) if letter == "F" else None
@@ -59,7 +60,7 @@ def _blank_like(
 ) -> Array:
     _require_defaults(**options)
     x, letter = asarray(trace, a), order_letter(order, "K")
-    shape = x.shape if shape is None else geometry.checked_shape(trace.concrete(shape))
+    shape = x.shape if shape is None else geometry.checked_shape(trace.sized(shape))
     axes = geometry.order_like(x.alias, letter)
     if len(shape) != x.ndim:
         axes = geometry.fortran_order(len(shape)) if axes is not None and letter != "K" else None
@@ -100,14 +101,18 @@ def arange(
     given = dict(zip(("start", "stop", "step"), args, strict=False)) | named
     if len(args) == 1 and not named:
         given = {"stop": args[0]}
-    bounds = trace.concrete({"start": 0, "stop": None, "step": 1} | given)
-    if len(args) > 3 or len(bounds) > 3 or not all(map(is_number, bounds.values())):
+    bounds = trace.sized(tuple(({"start": 0, "stop": None, "step": 1} | given).values()))
+    if len(args) > 3 or len(bounds) > 3 or not all(map(is_number, sizes.hint(bounds))):
         raise Unsupported("it calls arange with unusual arguments")
-    start, stop, step = bounds.values()
-    kind = element_type(trace.dtype(dtype, np.result_type(np.intp, *map(np.asarray, bounds.values()))))
+    start, stop, step = bounds
+    kind = element_type(trace.dtype(dtype, np.result_type(np.intp, *map(np.asarray, sizes.hint(bounds)))))
     if kind.is_half or kind.kind == "b" or not (dtype is None or trace.dtype(dtype).isnative):
         raise Unsupported(f"it counts in {kind}")
-    shape = (max(math.ceil((stop - start) / step), 0),)
+    shape = (_length(start, stop, step),)
+    if not sizes.is_static((start, step)):
+        if kind is not I64:
+            raise NeedsSize
+        return trace.new(trace.graph.iota(shape, positions(shape)[0] * step + start))
     # NumPy stores the first two elements, and continues in steps of their difference.
     first, second = ends = np.array([start, start + step], kind.numpy)
     (delta,) = np.diff(ends)
@@ -120,6 +125,19 @@ def arange(
     return trace.new(
         graph.cast(graph.iota(shape, i * (int(second) - int(first)) + int(I64.represent(first))), kind)
     )
+
+
+def _length(start: Any, stop: Any, step: Any) -> int:
+    if sizes.is_static((start, stop, step)):
+        return int(max(math.ceil((stop - start) / step), 0))
+    if not all(isinstance(bound, (int, np.integer, sizes.Size)) for bound in (start, stop, step)):
+        raise NeedsSize
+    return geometry.count_of(start, stop, step)
+
+
+def _count(trace: Trace, number: Any) -> int:
+    number = trace.sized(number)
+    return operator.index(number) if sizes.is_static(number) or number < 0 else geometry.extent_of(number)
 
 
 @rule(np.linspace, maker=True)
@@ -135,7 +153,7 @@ def linspace(
     **options: Any,
 ) -> Any:
     _require_defaults(**options)
-    graph, ends, num = trace.graph, [operand(trace, start), operand(trace, stop)], operator.index(num)
+    graph, ends, num = trace.graph, [operand(trace, start), operand(trace, stop)], _count(trace, num)
     gaps = num - bool(endpoint)
     if axis not in (0, -1) or gaps < 1 or any(type(x) is Array and x.ndim for x in ends):
         raise Unsupported("its linspace has several axes, or no interval")
@@ -285,7 +303,8 @@ def concatenate(
     dtype = dtype if dtype is None else trace.dtype(dtype)
     expected = geometry.forecast(_concatenation, *patterns, axis=axis, dtype=dtype, casting=casting)
     axis, kind = normalize_axis_index(axis, parts[0].ndim), element_type(expected.dtype)
-    if len({part.shape[:axis] + part.shape[axis + 1 :] for part in parts}) > 1:
+    first, *others = (part.shape[:axis] + part.shape[axis + 1 :] for part in parts)
+    if not all(sizes.same_shape(first, other) for other in others):
         raise ValueError(
             "all the input array dimensions except for the concatenation axis must match exactly"
         )
@@ -300,7 +319,7 @@ def repeat(trace: Trace, a: Any, repeats: Any, axis: Any = None) -> Array:
     x = asarray(trace, a)
     if not is_number(repeats) and type(repeats) is not Scalar:
         raise Unsupported("it repeats each element a different number of times")
-    if (times := operator.index(repeats)) < 0:
+    if (times := _count(trace, repeats)) < 0:
         raise ValueError("negative dimensions are not allowed")
     x = x.ravel() if axis is None or not x.ndim else x
     axis = normalize_axis_index(0 if axis is None else axis, x.ndim)

@@ -21,6 +21,7 @@ from stridewise.frontend.capture.library import Output, Session
 from stridewise.frontend.capture.script import example_of, is_number
 from stridewise.frontend.capture.trees import leaves
 from stridewise.frontend.numpy import NumpyTracing
+from stridewise.frontend.numpy.calls import Dialect
 from stridewise.frontend.numpy.geometry import NumpyArray, NumpyDType, Order, significant_strides
 from stridewise.frontend.numpy.storage import Input, Inputs
 from stridewise.frontend.numpy.trace import MAKERS, names
@@ -34,7 +35,7 @@ _TAKE_AN_ORDER = names(
     "array asarray asanyarray asfortranarray astype copy empty empty_like eye full full_like ones ones_like "
     "require zeros zeros_like"
 )
-_HOST_ONLY_CALLS = names("assignment view")  # See `storage`.
+HOST_ONLY_CALLS = names("assignment view")  # See `storage`.
 
 
 def _cupy() -> Any:
@@ -56,9 +57,33 @@ def _in_cupy(function: Any) -> Any:
     return next((own for own, twin in _twins(_cupy()) if twin is function), function)
 
 
+class CupyDialect(Dialect):
+    def placed(self, known: NumpyArray) -> Any:
+        return _upload(known)
+
+    @staticmethod
+    def as_array(value: Any) -> Any:
+        return value if type(value) is _cupy().ndarray else np.asarray(value)
+
+    def runnable(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        own, kind = _in_cupy(function), _cupy().ndarray
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            on_device = kind in map(type, leaves((args, kwargs)))  # While tracing, examples are not.
+            return (own if on_device else function)(*args, **kwargs)
+
+        return run
+
+    def conformed(self, result: Any, expected: Alias) -> Any:
+        """On the device, too."""
+        result = _cupy().asarray(result)
+        return _relaid(result, expected.strides) if result.shape == expected.shape else result
+
+
 class CupyTracing(NumpyTracing):
     """Use it with the arrays' device current."""
 
+    dialect = CupyDialect()
     wraps_indices = True
 
     def __init__(self, session: Session, products: Products) -> None:
@@ -123,29 +148,10 @@ class CupyTracing(NumpyTracing):
     def result(self, value: Node, order: Order | None = None) -> Array:
         return self.new(value)
 
-    def placed(self, known: NumpyArray) -> Any:
-        return _upload(known)
-
-    @staticmethod
-    def as_array(value: Any) -> Any:
-        return value if type(value) is _cupy().ndarray else np.asarray(value)
-
-    def runnable(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        own, kind = _in_cupy(function), self.array_type
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            on_device = kind in map(type, leaves((args, kwargs)))  # While tracing, examples are not.
-            return (own if on_device else function)(*args, **kwargs)
-
-        return run
-
-    def conforming(self, function: Callable[..., Any], expected: list[Alias]) -> Callable[..., Any]:
-        return lambda *values: list(map(_conformed, function(*values), expected))
-
     def finish(self, results: Sequence[Any]) -> list[Output]:
         outputs = super().finish(results)
         for node in self.graph.effects:
-            if node.op == "call" and node.attr.name in _HOST_ONLY_CALLS:
+            if node.op == "call" and node.attr.name in HOST_ONLY_CALLS:
                 raise Untraceable(f"it needs a {node.attr.name} that only NumPy can make")
             if node.op == "check" and node.attr.error is ValueError:
                 raise Untraceable(f'CuPy may not raise NumPy\'s error "{node.attr.message}"')
@@ -222,9 +228,3 @@ def _relaid(array: Any, strides: tuple[int, ...]) -> Any:
     copy = cupy.ndarray(array.shape, array.dtype, cupy.cuda.alloc(high - low) + -low, strides)
     copy[...] = array
     return copy
-
-
-def _conformed(result: Any, expected: Alias) -> Any:
-    """On the device, and laid out as NumPy's result was. Another shape is for the caller to report."""
-    result = _cupy().asarray(result)
-    return _relaid(result, expected.strides) if result.shape == expected.shape else result

@@ -5,23 +5,31 @@ shape and strides, but elements of no size, so it can be sliced and never derefe
 is a real array of at most two elements an axis, whose strides rank as the original's do; what NumPy
 makes of it has the dtype and the axis order of the true result, whatever the size.
 
+Neither can have a dynamic axis, so `dynamic` works out the views of such arrays. A miniature stands for
+every size, under guards.
+
 An *order* lists axes from the slowest in memory to the fastest.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import itertools
+import math
+import mmap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stridewise.errors import Untraceable
-from stridewise.ir import dtypes
+from stridewise.errors import NeedsSize, Untraceable
+from stridewise.ir import dtypes, sizes
 from stridewise.ir.dtypes import DType
 from stridewise.ir.graph import Alias
 from stridewise.ir.interpret import array_view
 from stridewise.ir.layout import Layout, Shape, dense_strides, overlapping_axis
+from stridewise.ir.sizes import Size, hint
 
 NumpyDType = np.dtype[Any]
 NumpyArray = np.ndarray[Any, NumpyDType]
@@ -34,6 +42,31 @@ memoised = functools.lru_cache(maxsize=2048)
 
 class Unsupported(Untraceable):
     """Kernels can't do this operation, though NumPy can be called for it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Blank:
+    """An argument that has a layout, which may be symbolic, and no data."""
+
+    alias: Alias
+    may_overlap: bool = False  # With any other array.
+
+    dtype = property(lambda self: self.alias.dtype)
+    shape = property(lambda self: hint(self.alias.shape))
+
+
+class Placeholder(mmap.mmap):
+    """The memory of an array that only stands for a TensorSpec."""
+
+
+def may_share_memory(a: NumpyArray | Blank, b: NumpyArray | Blank) -> bool:
+    if isinstance(a, Blank) or isinstance(b, Blank):
+        return any(isinstance(x, Blank) and x.may_overlap for x in (a, b))
+    return np.may_share_memory(a, b)
+
+
+def is_dynamic(alias: Alias) -> bool:
+    return Size in map(type, (*alias.shape, *alias.strides, alias.offset))
 
 
 @memoised
@@ -55,7 +88,9 @@ def address_of(array: NumpyArray) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-def alias_of(array: NumpyArray, offset: int = 0) -> Alias:
+def alias_of(array: NumpyArray | Blank, offset: int = 0) -> Alias:
+    if isinstance(array, Blank):
+        return array.alias
     return Alias(array.dtype, array.shape, array.strides, offset, array.flags.writeable)
 
 
@@ -68,7 +103,9 @@ def dense_alias(dtype: NumpyDType, shape: Shape, order: Order | None = None) -> 
 def significant_strides(array: Alias | NumpyArray) -> Shape:
     """The strides that locate elements: none of an empty array, and none of a unit axis."""
     return (
-        () if 0 in array.shape else tuple(s for n, s in zip(array.shape, array.strides, strict=True) if n > 1)
+        ()
+        if 0 in array.shape
+        else tuple(s for n, s in zip(array.shape, array.strides, strict=True) if n != 1)
     )
 
 
@@ -95,8 +132,12 @@ def fortran_order(rank: int) -> Order:
     return tuple(reversed(range(rank)))
 
 
+@memoised
 def is_contiguous(alias: Alias, order: Order | None = None) -> bool:
-    return significant_strides(alias) == significant_strides(dense_alias(alias.dtype, alias.shape, order))
+    axes = zip(alias.shape, alias.strides, dense_alias(alias.dtype, alias.shape, order).strides, strict=True)
+    return 0 in alias.shape or all(
+        n == 1 or sizes.equal(found, dense, False) or sizes.equal(n, 1, False) for n, found, dense in axes
+    )
 
 
 def is_fortran(alias: Alias) -> bool:
@@ -106,8 +147,22 @@ def is_fortran(alias: Alias) -> bool:
 
 def order_of(array: Alias | NumpyArray) -> Order:
     """A unit axis, whose stride equals its slower neighbour's, stays after that neighbour."""
-    shape, strides = array.shape, array.strides
+    shape, strides = array.shape, _ranked(array.shape, array.strides)
     return tuple(sorted(range(len(shape)), key=lambda axis: (-abs(strides[axis]), shape[axis] == 1)))
+
+
+def _ranked(shape: Shape, strides: Shape) -> Shape:
+    """Plain ints for the strides, with guards under which NumPy orders the axes as it does for those."""
+    if sizes.is_static(shape + strides):
+        return strides
+    steps = [abs(stride) for n, stride in zip(shape, strides, strict=True) if n != 1]
+    falling = sorted(filter(None, steps), key=hint, reverse=True)
+    for slow, fast in itertools.pairwise(falling):
+        sizes.compare(slow, ">=", fast, False)
+    if len(steps) > 2 and falling != list(filter(None, steps)):  # A unit axis has no say in the order.
+        for extent in shape:
+            sizes.equal(extent, 1, False)
+    return hint(strides)  # type: ignore[no-any-return]
 
 
 def order_letter(order: Any, default: str) -> str:
@@ -120,6 +175,8 @@ def order_letter(order: Any, default: str) -> str:
 
 def order_like(alias: Alias, letter: str = "K") -> Order | None:
     """The order of a copy. None is C order."""
+    if letter == "K" and is_dynamic(alias):  # The same, without asking for contiguity.
+        return order_of(alias)
     if letter == "C" or (letter != "F" and is_contiguous(alias)):
         return None
     if letter == "F" or is_fortran(alias):
@@ -132,6 +189,8 @@ def order_like(alias: Alias, letter: str = "K") -> Order | None:
 
 @memoised
 def ghost(alias: Alias) -> NumpyArray:
+    if is_dynamic(alias):
+        raise NeedsSize
     return array_view(_ANCHOR, alias._replace(dtype=_NOTHING))
 
 
@@ -139,14 +198,62 @@ def alias_of_ghost(view: NumpyArray, dtype: NumpyDType, _origin: int = address_o
     return Alias(dtype, view.shape, view.strides, address_of(view) - _origin, view.flags.writeable)
 
 
+# Shapes
+
+
+def extent_of(number: int) -> int:
+    """A size as a shape may hold it: a Size only where it is positive, and is not 1 in the traced call."""
+    return 0 if number <= 0 else 1 if hint(number) == 1 and sizes.equal(number, 1) else number
+
+
+def count_of(start: int, stop: int, step: int) -> int:
+    """`len(range(start, stop, step))`."""
+    reach = (stop - start) * (1 if step > 0 else -1)
+    return extent_of(sizes.ceil_div(reach, abs(step))) if reach > 0 else 0
+
+
+def _extents(shape: Any) -> Shape:
+    return tuple(shape) if type(shape) in (tuple, list) else (shape,)
+
+
 def checked_shape(shape: Any) -> Shape:
     """A shape, in any of its spellings."""
-    return tuple(np.empty(shape, _NOTHING).shape)
+    extents = _extents(shape)
+    if sizes.is_static(extents):
+        return tuple(np.empty(shape, _NOTHING).shape)
+    checked = checked_shape([n if sizes.is_static(n) else -(n < 0) for n in extents])
+    return tuple(
+        plain if sizes.is_static(n) else extent_of(n) for n, plain in zip(extents, checked, strict=True)
+    )
 
 
 def resolved_shape(shape: Any, size: int) -> Shape:
     """A shape of `size` elements, in which one extent may be left as -1."""
-    return tuple(np.empty(size, _NOTHING).reshape(shape).shape)
+    extents = _extents(shape)
+    if sizes.is_static((*extents, size)):
+        return tuple(np.empty(size, _NOTHING).reshape(shape).shape)
+    known = checked_shape([n for n in extents if n >= 0])
+    resolved = known
+    if len(known) == len(extents) - 1 and 0 not in known:
+        place = [n >= 0 for n in extents].index(False)
+        resolved = (*known[:place], extent_of(size // math.prod(known)), *known[place:])
+    if len(resolved) < len(extents) or not sizes.equal(math.prod(resolved), size):
+        raise ValueError(f"cannot reshape array of size {size} into shape {extents}")
+    return resolved
+
+
+def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
+    """`np.broadcast_shapes`. A dynamic axis stretches only in a trace in which it is 1."""
+    if sizes.is_static(tuple(map(tuple, shapes))):
+        return np.broadcast_shapes(*shapes)
+    result = []
+    for column in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+        first, *others = sorted((n for n in column if n != 1), key=lambda n: len(repr(n))) or [1]
+        if not all(sizes.equal(first, other) for other in others):
+            listed = " ".join(map(str, shapes))
+            raise ValueError(f"operands could not be broadcast together with shapes {listed}")
+        result.append(first)
+    return tuple(result[::-1])
 
 
 # Miniatures
@@ -169,9 +276,10 @@ class Pattern(NamedTuple):
 
 @memoised
 def pattern_of(alias: Alias) -> Pattern:
-    steps = [abs(stride) * (extent > 1) for extent, stride in zip(alias.shape, alias.strides, strict=True)]
+    shape, strides = hint(alias.shape), _ranked(alias.shape, alias.strides)
+    steps = [abs(stride) * (extent > 1) for extent, stride in zip(shape, strides, strict=True)]
     ranking = sorted({0, *steps})
-    return Pattern(alias.dtype, tuple(min(n, 2) for n in alias.shape), tuple(map(ranking.index, steps)))
+    return Pattern(alias.dtype, tuple(min(n, 2) for n in shape), tuple(map(ranking.index, steps)))
 
 
 class Forecast(NamedTuple):
@@ -200,8 +308,8 @@ def _allocate_beside(*operands: NumpyArray) -> NumpyArray:
 @memoised
 def broadcast(*operands: Alias) -> tuple[Shape, Order | None]:
     """The shape and order of a pointwise result."""
-    shapes = {alias.shape for alias in operands} - {()}
-    shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes), ())
+    shapes = dict.fromkeys(alias.shape for alias in operands if alias.shape)
+    shape = broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes), ())
     if len(shape) < 2:
         return shape, None
     return shape, forecast(_allocate_beside, *map(pattern_of, operands)).order

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from stridewise.errors import Untraceable
 from stridewise.frontend.capture.script import Symbol
 from stridewise.frontend.capture.trees import leaves, map_leaves
-from stridewise.frontend.numpy.geometry import Unsupported
+from stridewise.frontend.numpy.geometry import Unsupported, broadcast_shapes
 from stridewise.frontend.numpy.numbers import PythonNumber, is_number
 from stridewise.frontend.numpy.trace import Trace, rule
 from stridewise.frontend.numpy.tracer import Array, Flat, Scalar
+from stridewise.ir import sizes
 from stridewise.ir.graph import Failure
 
 _INLINED = (
@@ -53,11 +56,21 @@ def _blank(trace: Trace, value: Any) -> Any:
         return value.example if kind is Symbol else value.kind()
     if kind is Array or kind is Scalar:
         zero = np.zeros((), value.dtype)
-        return np.broadcast_to(zero, value.shape) if kind is Array else zero[()]
+        return np.broadcast_to(zero, sizes.hint(value.shape)) if kind is Array else zero[()]
     return _blank(trace, value.base).flat if kind is Flat else trace.concrete(value)
 
 
+def _measure(function: Any, trace: Trace, a: Any, axis: Any = None) -> Any:
+    """`np.shape` or `np.size`, where an axis may be dynamic."""
+    shape = trace.call(np.asarray, a).shape
+    if axis is not None:
+        shape = [shape[k] for k in normalize_axis_tuple(trace.concrete(axis), len(shape))]
+    return trace.shown(shape if function is np.shape else math.prod(shape))
+
+
 def _describe(function: Any, trace: Trace, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if function in (np.shape, np.size) and trace.graph.symbols:
+        return _measure(function, trace, subject, *args, **kwargs)
     blank = functools.partial(map_leaves, functools.partial(_blank, trace))
     rest = trace.concrete if function is np.size else blank  # Its axis counts by value.
     return function(blank(subject), *rest(args), **rest(kwargs))
@@ -82,7 +95,7 @@ def allclose(trace: Trace, *args: Any, **kwargs: Any) -> Any:
 @rule(np.array_equal)
 def array_equal(trace: Trace, a1: Any, a2: Any, equal_nan: Any = False) -> Any:
     a, b = trace.call(np.asarray, a1), trace.call(np.asarray, a2)
-    if a.shape != b.shape:
+    if not sizes.same_shape(a.shape, b.shape):
         return False
     return ((a == b) | ((a != a) & (b != b)) if equal_nan else a == b).all().item()
 
@@ -91,11 +104,16 @@ def array_equal(trace: Trace, a1: Any, a2: Any, equal_nan: Any = False) -> Any:
 def pad(trace: Trace, array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
     """NumPy fills each border in turn. One fill with the array over it is a mask, which can fuse."""
     x, fill = trace.call(np.asarray, array), options.get("constant_values", 0)
-    widths = np.asarray(trace.concrete(pad_width))
+    widths = np.array(trace.sized(pad_width), object)
     plain = mode == "constant" and options.keys() <= {"constant_values"} and is_number(fill)
-    if not plain or widths.dtype.kind != "i" or widths.ndim > 2 or (widths < 0).any() or not x.ndim:
+    counts = all(type(n) in (int, sizes.Size) or isinstance(n, np.signedinteger) for n in widths.flat)
+    if not plain or not counts or widths.ndim > 2 or any(n < 0 for n in widths.flat) or not x.ndim:
         return _inline(np.pad, trace, array, pad_width, mode, **options)
-    sides = list(zip(x.shape, np.broadcast_to(widths, (x.ndim, 2)).tolist(), strict=True))
+    pairs = np.broadcast_to(widths, (x.ndim, 2)).tolist()
+    sides = [
+        (n, [w if type(w) is sizes.Size else int(w) for w in pair])
+        for n, pair in zip(x.shape, pairs, strict=True)
+    ]
     order = "F" if x.flags.f_contiguous and not x.flags.c_contiguous else "C"
     padded = trace.call(np.empty, [n + before + after for n, (before, after) in sides], x.dtype, order)
     padded[...] = trace.call(np.asarray, fill)[()]
@@ -117,5 +135,7 @@ def flatnonzero(trace: Trace, a: Any) -> Any:
 def broadcast_arrays(trace: Trace, *args: Any, subok: bool = False) -> tuple[Any, ...]:
     """NumPy's expanded results warn when they are written; these refuse, which runs the function plainly."""
     arrays = [trace.call(np.asarray, x) for x in args]
-    shape = np.broadcast_shapes(*(x.shape for x in arrays))
-    return tuple(x if x.shape == shape else trace.call(np.broadcast_to, x, shape) for x in arrays)
+    shape = broadcast_shapes(*(x.shape for x in arrays))
+    return tuple(
+        x if sizes.same_shape(x.shape, shape) else trace.call(np.broadcast_to, x, shape) for x in arrays
+    )

@@ -16,10 +16,10 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from stridewise.errors import Untraceable
 from stridewise.frontend import composites
-from stridewise.frontend.capture.script import Symbol, example_of
+from stridewise.frontend.capture.script import Symbol, example_of, with_sizes
 from stridewise.frontend.composites import Term
-from stridewise.frontend.numpy import geometry
-from stridewise.frontend.numpy.geometry import Order, Unsupported, alias_of_ghost, element_type, ghost
+from stridewise.frontend.numpy import dynamic, geometry
+from stridewise.frontend.numpy.geometry import Order, Unsupported, element_type
 from stridewise.frontend.numpy.numbers import WEAK, PythonNumber, is_number, number_node
 from stridewise.frontend.numpy.operands import asarray, deliver, destination, fitted, node_of, operand, stored
 from stridewise.frontend.numpy.reductions import combiner_of
@@ -29,16 +29,18 @@ from stridewise.frontend.numpy.trace import Trace, rule
 from stridewise.frontend.numpy.tracer import Array, Scalar, Tracer
 from stridewise.frontend.numpy.ufuncs import loop_types
 from stridewise.frontend.numpy.views import field
+from stridewise.ir import sizes
 from stridewise.ir.dtypes import BOOL, I64
 from stridewise.ir.graph import Failure, Node
 from stridewise.ir.index import positions
 from stridewise.ir.layout import dense_strides
+from stridewise.ir.sizes import Size
 
 
 def _key_item(trace: Trace, item: Any) -> Any:
-    """None, an ellipsis, a slice, an int, or a tracer of integers or booleans."""
+    """None, an ellipsis, a slice, an int, a Size, or a tracer of integers or booleans."""
     kind = type(item)
-    if kind is int or kind is slice or item is None or item is ...:
+    if kind is int or kind is Size or kind is slice or item is None or item is ...:
         return item  # A slice's bounds pin themselves when NumPy asks for their `__index__`.
     if kind is PythonNumber and item.kind is int:
         return trace.scalar(number_node(trace, item, I64))
@@ -55,7 +57,11 @@ def _key_item(trace: Trace, item: Any) -> Any:
 
 
 def _out_of_bounds(axis: int, extent: int) -> Failure:
-    return Failure(IndexError, f"an index is out of bounds for axis {axis} with size {extent}")
+    return Failure(IndexError, f"an index is out of bounds for axis {axis}{_with_size(extent)}")
+
+
+def _with_size(size: int) -> str:
+    return f" with size {size}" if sizes.is_static(size) else ""
 
 
 def _parts(item: Any) -> tuple[Any, ...]:
@@ -73,12 +79,13 @@ def _unpinned(trace: Trace, x: Array, key: Any) -> tuple[Array, Any]:
     if Symbol not in map(type, parts) or not all(map(_is_basic, parts)):
         return x, as_mask(trace, key)
     storage, script = x.storage, trace.script
-    if x.is_whole and isinstance(storage, Input) and trace.inputs.admits_views_of(storage):
+    is_dynamic = any(type(part) is Symbol and part.is_dynamic for part in parts)
+    if x.is_whole and isinstance(storage, Input) and not is_dynamic and trace.inputs.admits_views_of(storage):
         # The script takes the view, which is then an input like any other.
         variable, _, label = script.inputs[storage.argument.attr]
         script.require_type(variable, storage.example, label)
         rest, items = (..., items) if any(item is ... for item in items) else ((), (*items, ...))
-        view = storage.example[example_of(items)]
+        view = storage.example[example_of(items)]  # type: ignore[index]
         return trace.session.computed(view, f"{variable}[{script.spell(items)}]", f"{label}[...]"), rest
     if not x.size or geometry.may_overlap(x.alias):
         return x, key
@@ -89,7 +96,7 @@ class _Subscript:
     """`x[key]`, as a `view` of `x` and the `arrays` that index some of that view's axes."""
 
     def __init__(self, trace: Trace, x: Array, key: Any) -> None:
-        x, key = _unpinned(trace, x, key)
+        x, key = _unpinned(trace, x, with_sizes(key, lists=False) if trace.graph.symbols else key)
         items = [_key_item(trace, item) for item in (key if issubclass(type(key), tuple) else (key,))]
         self.trace = trace
         self.arrays: dict[int, Tracer] = {}
@@ -98,9 +105,11 @@ class _Subscript:
         if any(type(item) is Array or type(item) is Scalar for item in items):
             items = self._extract_arrays(items, x.ndim)
         basic = (*items, ...) if self.may_be_element else tuple(items)
-        self.view = x.viewed(alias_of_ghost(ghost(x.alias)[basic], x.dtype))
+        self.view = x.viewed(dynamic.subscripted(x.alias, basic))
         for axis, index in self.arrays.items():
-            if index.dtype.kind == "b" and index.shape != self.view.shape[axis : axis + index.ndim]:
+            if index.dtype.kind == "b" and not sizes.same_shape(
+                index.shape, self.view.shape[axis : axis + index.ndim]
+            ):
                 raise IndexError(f"boolean index of shape {index.shape} did not match the indexed array")
 
     def _extract_arrays(self, items: list[Any], rank: int) -> list[Any]:
@@ -113,7 +122,7 @@ class _Subscript:
         basic: list[Any] = []
         advanced, axis = {}, 0  # Beside arrays, ints count as advanced indices too.
         for place, item in enumerate(items):
-            if type(item) in (int, Array, Scalar):
+            if type(item) in (int, Size, Array, Scalar):
                 advanced[place] = axis
             if type(item) in (Array, Scalar):
                 self.arrays[axis] = item
@@ -121,7 +130,7 @@ class _Subscript:
                 axis += width(item)
             else:
                 basic.append(item)
-                axis += rank - sum(map(width, items)) if item is ... else type(item) is not int
+                axis += rank - sum(map(width, items)) if item is ... else type(item) not in (int, Size)
         if max(advanced) - min(advanced) < len(advanced):
             self.position = advanced[min(advanced)]
         return basic
@@ -178,7 +187,9 @@ class _Subscript:
         picked, outer = geometry.broadcast(*(index.alias for index in self.arrays.values()))
         sliced = self.sliced()
         inner = geometry.order_of(sliced.alias)
-        outer = outer if sliced.size == 1 else None
+        outer = (
+            outer if outer and outer != tuple(sorted(outer)) and sizes.equal(sliced.size, 1, False) else None
+        )
         return (
             *(self.position + axis for axis in outer or range(len(picked))),
             *(axis + len(picked) * (axis >= self.position) for axis in inner),
@@ -279,11 +290,11 @@ def at(trace: Trace, ufunc: np.ufunc, a: Any, indices: Any, b: Any = None, /) ->
 
 @rule(np.unravel_index)
 def unravel_index(trace: Trace, indices: Any, shape: Any, order: Any = "C") -> tuple[Any, ...]:
-    flat, extents = asarray(trace, indices), geometry.checked_shape(trace.concrete(shape))
+    flat, extents = asarray(trace, indices), geometry.checked_shape(trace.sized(shape))
     if order != "C" or flat.dtype.kind != "i" or flat.ndim or not extents:
         raise Unsupported("it unravels something other than one index in C order")
     index, size = Term(trace.graph, flat.read()).cast(I64), math.prod(extents)
-    failure = Failure(ValueError, f"an index is out of bounds for an array with size {size}")
+    failure = Failure(ValueError, f"an index is out of bounds for an array{_with_size(size)}")
     trace.graph.check(((index >= 0) & (index < size)).node, failure)
     steps = zip(dense_strides(extents), extents, strict=True)
     return tuple(trace.scalar(index.apply("floordiv", step).apply("mod", n).node) for step, n in steps)

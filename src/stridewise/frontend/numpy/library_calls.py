@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,13 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stridewise.errors import Deviation, Untraceable
+from stridewise.errors import NeedsSize, Untraceable
 from stridewise.frontend.capture.proxies import TypeStandIn
 from stridewise.frontend.capture.purity import is_immutable
-from stridewise.frontend.capture.script import Symbol
+from stridewise.frontend.capture.script import Symbol, is_size
 from stridewise.frontend.capture.trees import leaves, map_leaves
-from stridewise.frontend.numpy import geometry
-from stridewise.frontend.numpy.geometry import NumpyArray, Unsupported, alias_of, significant_strides
+from stridewise.frontend.numpy import geometry, probing
+from stridewise.frontend.numpy.calls import LibraryCall, Slot, element, fill_and_call
+from stridewise.frontend.numpy.geometry import Unsupported, alias_of
 from stridewise.frontend.numpy.numbers import PythonNumber, is_number, is_numeric, python_number
 from stridewise.frontend.numpy.operands import asarray, destination
 from stridewise.frontend.numpy.selection import DATA_DEPENDENT_SHAPE
@@ -27,6 +29,7 @@ from stridewise.frontend.numpy.tracer import Array, Flat, Scalar, Tracer
 from stridewise.ir.dtypes import F64
 from stridewise.ir.graph import Alias, Callee, Node
 from stridewise.ir.interpret import array_view
+from stridewise.ir.sizes import Size
 
 _SMALL = 256
 _DELIBERATE_MODULES = ("numpy.linalg", "numpy.fft")
@@ -41,6 +44,7 @@ _DATA_DEPENDENT = names(
     "unique_inverse unique_values intersect1d union1d setdiff1d setxor1d roots real_if_close"
 )
 _MAY_DEVIATE = names("bincount delete eig eigvals getitem histogram insert lstsq polyfit repeat")
+_COMPARE_EXTENTS = names("convolve correlate pinv qr svd svdvals")  # Their shapes depend on which is longer.
 _MUTATORS: dict[Any, int] = {np.ufunc.at: 1}  # With the position of the argument that they change.
 _MUTATORS |= dict.fromkeys((np.ndarray.sort, np.ndarray.partition, np.ndarray.put, np.ndarray.fill), 0)
 _MUTATORS[operator.setitem] = 0
@@ -76,21 +80,29 @@ def call_on_numbers(trace: Trace, function: Any, args: tuple[Any, ...], kwargs: 
     if not kwargs and type(function) is np.ufunc and all(map(is_number, args)):
         return trace.script.derive(function, *args)
     symbols = [leaf for leaf in leaves((args, kwargs)) if type(leaf) is Symbol]
+    if not kwargs and any(map(is_size, symbols)):
+        if function is np.prod and len(args) == 1 and all(x.__class__ is int for x in args[0]):
+            return trace.script.derive(np.int64, math.prod(args[0]))
+        if function is np.broadcast_shapes:
+            return trace.shown(geometry.broadcast_shapes(*map(geometry.checked_shape, trace.sized(args))))
     slots = itertools.count()
     template = map_leaves(
-        lambda x: _Slot(next(slots)) if type(x) is Symbol else _static(trace, x), (args, kwargs)
+        lambda x: Slot(next(slots)) if type(x) is Symbol else _static(trace, x), (args, kwargs)
     )
-    redo = functools.partial(_fill_and_call, function, template)
-    result = redo(*(symbol.example for symbol in symbols))
+    result = fill_and_call(function, template, *(symbol.example for symbol in symbols))
     if not symbols:
         return map_leaves(functools.partial(_known, trace), result)
-    return trace.script.derive(redo, *symbols) if is_immutable(result) else NotImplemented
+    return (
+        trace.script.derive(fill_and_call, function, template, *symbols)
+        if is_immutable(result)
+        else NotImplemented
+    )
 
 
 def is_small_constant(value: Any) -> bool:
     if type(value) is not Array or type(value.storage) is not Literal:
         return False
-    return not value.storage.version and value.size <= _SMALL
+    return not value.storage.version and not geometry.is_dynamic(value.alias) and value.size <= _SMALL
 
 
 def call_on_constants(trace: Trace, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -113,22 +125,10 @@ def call_on_constants(trace: Trace, function: Any, args: tuple[Any, ...], kwargs
     return map_leaves(functools.partial(_known, trace), result)
 
 
-class _Slot:
-    """The place of a run-time value among a call's arguments."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
-def _fill_and_call(function: Any, template: Any, *values: Any) -> Any:
-    args, kwargs = map_leaves(lambda x: values[x.number] if type(x) is _Slot else x, template)
-    return function(*args, **kwargs)
-
-
 class _Operand(NamedTuple):
     traced: Any
     node: Node
-    restore: Callable[[Any], Any]  # From what the run time passes, to what the plain function would.
+    restore: Callable[[Any], Any] | None
 
 
 def _operand(trace: Trace, value: Any, written: bool) -> _Operand:
@@ -137,9 +137,9 @@ def _operand(trace: Trace, value: Any, written: bool) -> _Operand:
     if type(value) is PythonNumber:
         return _Operand(value, value.memory(), value.kind)
     if type(value) is Scalar:
-        return _Operand(value, value.memory(), operator.itemgetter(()))
+        return _Operand(value, value.memory(), element)
     array = asarray(trace, value)
-    return _Operand(array, array.memory(), np.copy if written else trace.as_array)
+    return _Operand(array, array.memory(), np.copy if written else None)
 
 
 def _is_passed(value: Any) -> bool:
@@ -167,54 +167,79 @@ class _Call:
         self.deliberate |= self.module in _PYTHON_MODULES and not any(type(x) is Array for x in args)
         self.written = _written_by(function, args, kwargs)
         self.operands: list[_Operand] = []
-        self._slots: dict[int, _Slot] = {}
-        template = map_leaves(self._admit, (args, kwargs))
-        restores = [operand.restore for operand in self.operands]
-        changed = [self._slots[id(array)].number for array in self.written]
-        function = trace.runnable(function)
-
-        def run(*values: Any) -> tuple[Any, list[Any]]:
-            values = tuple(restore(value) for restore, value in zip(restores, values, strict=True))
-            return _fill_and_call(function, template, *values), [values[k] for k in changed]
-
-        self.run = run
+        self._slots: dict[int, Slot] = {}
+        args, kwargs = map_leaves(self._admit, (args, kwargs))
+        restores = {k: operand.restore for k, operand in enumerate(self.operands) if operand.restore}
+        changes = tuple(self._slots[id(array)].number for array in self.written)
+        self.described = LibraryCall(function, args, kwargs, restores, changes)
 
     def _admit(self, value: Any) -> Any:
         if not _is_passed(value):
-            return _static(self.trace, value)
+            return (
+                value.extent
+                if is_size(value)
+                else value
+                if type(value) is Size
+                else _static(self.trace, value)
+            )
         if id(value) not in self._slots:
-            self._slots[id(value)] = _Slot(len(self.operands))
+            self._slots[id(value)] = Slot(len(self.operands))
             self.operands.append(_operand(self.trace, value, any(value is x for x in self.written)))
         return self._slots[id(value)]
 
-    def examples(self) -> list[Any]:
-        """The operands of the traced call; read-only, so that an unforeseen write is an error."""
-        values = [self.trace.examples.value(operand.node) for operand in self.operands]
-        if any(value.dtype.hasobject for value in values):
+    def varying_extents(self) -> list[int]:
+        """Those to try the call at, if it involves a dynamic axis."""
+        extents = [
+            n for x in self.operands if type(x.traced) is Array for n in x.traced.shape if n not in (0, 1)
+        ]
+        symbolic: list[Any] = [
+            n for n in (*extents, *leaves((self.described.args, self.described.kwargs))) if type(n) is Size
+        ]
+        return list(dict.fromkeys(extents if symbolic and self.name in _COMPARE_EXTENTS else symbolic))
+
+    def _example(self, operand: _Operand, trial: probing.Trial) -> Any:
+        """Read-only, so that an unforeseen write is an error."""
+        traced, node = operand.traced, operand.node
+        is_resized = type(traced) is Array and any(n in trial for n in traced.shape)
+        if self.trace.has_example(node) and not is_resized:
+            value = self.trace.examples.value(node)
+        else:
+            alias = traced.alias if isinstance(traced, Tracer) else geometry.dense_alias(node.dtype.numpy, ())
+            value = probing.invented(alias, trial if is_resized else {}, self.module == "numpy.linalg")
+        if value.dtype.hasobject:
             raise Untraceable("it computes with an array of Python objects")
-        return [array_view(x, alias_of(x)._replace(writeable=False)) for x in values]
+        return array_view(value, alias_of(value)._replace(writeable=False))
+
+    def run(self, trial: probing.Trial) -> tuple[list[Any], tuple[Any, list[Any]]]:
+        """The examples for the operands, and the outcome."""
+        call, examples = self.described, [self._example(operand, trial) for operand in self.operands]
+        args, kwargs = map_leaves(lambda x: trial[x] if type(x) is Size else x, (call.args, call.kwargs))  # type: ignore[index]
+        with np.errstate(all="ignore"):
+            return examples, replace(call, args=args, kwargs=kwargs).outcome(self.trace.dialect)(*examples)
 
 
 def call_library(trace: Trace, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run a pure call once to learn what it returns, and arrange for it to be made between kernels."""
+    """Run a pure call to learn what it returns, and arrange for it to be made between kernels."""
     call = _Call(trace, function, args, kwargs)
-    nodes = [operand.node for operand in call.operands]
-    on_data = any(map(trace.depends_on_data, nodes))
+    nodes, extents = [operand.node for operand in call.operands], call.varying_extents()
+    on_data = any(map(trace.depends_on_data, nodes)) or bool(extents)
     if on_data and (call.name in _DATA_DEPENDENT or (function is np.where and len(args) == 1)):
         raise Untraceable(DATA_DEPENDENT_SHAPE)
     may_deviate = call.name in _MAY_DEVIATE or call.module == "numpy.lib.scimath"
     if on_data and may_deviate and trace.graph.epoch:  # The plain function could not start afresh.
         raise Untraceable(f"it changes an argument, and then what {call.name} returns depends on array data")
-    examples = call.examples()
-    with np.errstate(all="ignore"):
-        result, copies = outcome = call.run(*examples)
-    found = leaves(outcome)
+    kinds = [type(x.traced) is Symbol and x.traced.is_dynamic for x in call.operands]
+    if kinds and all(kinds):  # It makes an array of that many elements, or so.
+        raise NeedsSize
+    tried = probing.trials(call.run, extents) if extents else [{}]
+    examples, outcome = call.run(tried[0])
+    found, (result, copies) = leaves(outcome), outcome
     traced = {id(copy): array for copy, array in zip(copies, call.written, strict=True)}
     traced |= _views_of_operands(call, examples, found)
     fresh = {id(x): k for k, x in enumerate(found) if id(x) not in traced and x is not None}
     wanted = [*fresh.values(), *range(len(found) - len(copies), len(found))]
     if on_data or any(map(trace.depends_on_numbers, nodes)):
-        made = _emit(call, found, wanted)
+        made = _emit(call, found, wanted, tried)
     else:
         made = [_known(trace, found[k]) for k in wanted]
     traced |= zip(fresh, made, strict=False)
@@ -233,53 +258,65 @@ def _views_of_operands(call: _Call, examples: list[Any], found: list[Any]) -> di
             source = operand.traced
             if len(examples) > 1 or type(source) is not Array or array.dtype != source.dtype:
                 raise Untraceable(f"{call.name} returns a view that may depend on array data")
+            if array is not example and (geometry.is_dynamic(source.alias) or call.varying_extents()):
+                raise NeedsSize
             offset = source.alias.offset + geometry.address_of(array) - geometry.address_of(example)
             alias = alias_of(array, offset)._replace(writeable=source.alias.writeable)
             views[id(array)] = source if array is example else source.viewed(alias)
     return views
 
 
-def _emit(call: _Call, found: list[Any], wanted: list[int]) -> list[Any]:
+def _emit(call: _Call, found: list[Any], wanted: list[int], tried: list[probing.Trial]) -> list[Any]:
     """Add the call to the graph; returns tracers for the `wanted` among the leaves of its outcome."""
-    trace, run, count, as_array = call.trace, call.run, len(found), call.trace.as_array
+    trace = call.trace
     for k in wanted:
         if type(found[k]) not in (np.ndarray, bool, int, float) and not is_numeric(type(found[k])):
             raise Untraceable(f"{call.name} returns a {type(found[k]).__name__}")
-
-    def results(*values: Any) -> list[NumpyArray]:
-        now = leaves(run(*values))
-        if len(now) != count:
-            raise Deviation(f"{name} returned another number of results")
-        return [as_array(now[k]) for k in wanted]
-
-    name, examples = call.name, [np.asarray(found[k]) for k in wanted]
-    nodes, aliases = [operand.node for operand in call.operands], [alias_of(x) for x in examples]
-    storages = emit_call(trace, Callee(name, results, call.deliberate), nodes, aliases)
+    examples = [np.asarray(found[k]) for k in wanted]
+    aliases = _fitted(call, examples, wanted, tried) if tried[0] else list(map(alias_of, examples))
+    described = replace(call.described, count=len(found), wanted=tuple(wanted), expected=tuple(aliases))
+    storages = _emit_call(trace, described, [x.node for x in call.operands], call.name, call.deliberate)
     trace.examples.values.update({storage.array(): x for storage, x in zip(storages, examples, strict=True)})
     return [as_kind(trace, storage, type(found[k])) for k, storage in zip(wanted, storages, strict=True)]
 
 
+def _fitted(call: _Call, examples: list[Any], wanted: list[int], tried: list[probing.Trial]) -> list[Alias]:
+    """The symbolic layouts of a call's results, of which `examples` are from the first trial."""
+    outcomes, aliases = [leaves(call.run(trial)[1]) for trial in tried], []
+    if len({tuple(map(np.ndim, outcome)) for outcome in outcomes}) > 1:
+        raise NeedsSize
+    for k, example in zip(wanted, examples, strict=True):
+        columns = zip(*(np.shape(outcome[k]) for outcome in outcomes), strict=True)
+        shape = tuple(probing.fitted_extent(call.name, tried, column) for column in columns)
+        aliases.append(geometry.dense_alias(example.dtype, shape, geometry.order_of(example)))
+    return aliases
+
+
+def call_known(
+    trace: Trace, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], expected: Alias, why: str = ""
+) -> Storage:
+    """A deliberate call whose one result a rule has worked out, so that it need not run while tracing."""
+    call = _Call(trace, function, args, kwargs)
+    described = replace(call.described, expected=(expected,))
+    return _emit_call(trace, described, [x.node for x in call.operands], call.name, True, why)[0]
+
+
 def emit_call(trace: Trace, callee: Callee, operands: list[Node], expected: list[Alias]) -> list[Storage]:
-    name, function = callee.name, trace.conforming(callee.function, expected)
-    if any(alias.dtype.hasobject for alias in expected):
+    call = LibraryCall(getattr(np, callee.name), (Slot(0), Slot(1)), expected=tuple(expected))
+    return _emit_call(trace, call, operands, callee.name, callee.deliberate, callee.why)
+
+
+def _emit_call(
+    trace: Trace, call: LibraryCall, operands: list[Node], name: str, deliberate: bool, why: str = ""
+) -> list[Storage]:
+    if any(alias.dtype.hasobject for alias in call.expected):
         raise Untraceable(f"{name} returns Python objects")
-
-    def checked(*values: Any) -> Sequence[NumpyArray]:
-        results: Sequence[NumpyArray] = function(*values)
-        for x, alias in zip(results, expected, strict=True):
-            if (x.dtype, x.shape, x.strides) != alias[:3] and _layout(x) != _layout(alias):
-                raise Deviation(f"{name} returned {_layout(x)}, where it had returned {_layout(alias)}")
-        return results
-
     # An `errstate` block inside the function silences the call on every run.
-    silenced: Any = {kind: mode for kind, mode in np.geterr().items() if mode != trace.outer_errstate[kind]}
-    callee = replace(callee, function=np.errstate(**silenced)(checked) if silenced else checked)
-    memories = trace.graph.call(callee, operands, len(expected))
-    return [Storage(trace.graph, alias, memory=x) for alias, x in zip(expected, memories, strict=True)]
-
-
-def _layout(array: Alias | NumpyArray) -> tuple[Any, ...]:
-    return array.dtype, array.shape, significant_strides(array)
+    silenced = {kind: mode for kind, mode in np.geterr().items() if mode != trace.outer_errstate[kind]}
+    memories = replace(call, silenced=silenced).emit(
+        trace.graph, operands, name, deliberate, why, trace.dialect
+    )
+    return [Storage(trace.graph, alias, memory=x) for alias, x in zip(call.expected, memories, strict=True)]
 
 
 def as_kind(trace: Trace, storage: Storage, kind: type) -> Any:

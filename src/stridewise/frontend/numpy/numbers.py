@@ -13,7 +13,7 @@ import numpy as np
 
 from stridewise.frontend import composites
 from stridewise.frontend.capture.library import Alternatives
-from stridewise.frontend.capture.script import Symbol
+from stridewise.frontend.capture.script import Symbol, is_size
 from stridewise.frontend.composites import Term
 from stridewise.frontend.numpy.geometry import element_type
 from stridewise.frontend.numpy.trace import Trace, rule
@@ -139,6 +139,11 @@ def number_node(trace: Trace, number: Any, dtype: DType) -> Node:
         if kind is int and dtype.kind in "iu":
             _check_fits(Term(graph, number.node), dtype)
         return graph.cast(number.node, dtype)
+    if is_size(number):
+        if kind is int and dtype.kind in "iu" and dtype is not I64 and not fits(number.extent, dtype):
+            raise OverflowError(f"Python integer {number.extent} out of bounds for {dtype}")
+        size = graph.size(number.extent)
+        return graph.cast(graph.cast(size, F64) if kind is int and dtype.is_float else size, dtype)
     if kind is int and dtype.kind in "iu":
         if not trace.script.derive(fits, number, dtype):
             raise OverflowError(f"Python integer {trace.concrete(number)} out of bounds for {dtype}")

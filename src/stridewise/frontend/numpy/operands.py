@@ -9,7 +9,7 @@ import numpy as np
 from stridewise.errors import Untraceable
 from stridewise.frontend import composites
 from stridewise.frontend.capture.purity import is_immutable
-from stridewise.frontend.capture.script import Symbol, example_of
+from stridewise.frontend.capture.script import Symbol, example_of, is_size
 from stridewise.frontend.capture.trees import leaves
 from stridewise.frontend.numpy.geometry import NumpyArray, NumpyDType, Order, Unsupported, element_type
 from stridewise.frontend.numpy.numbers import WEAK, PythonNumber, convert, is_number, number_node
@@ -17,6 +17,7 @@ from stridewise.frontend.numpy.selection import DATA_DEPENDENT_SHAPE
 from stridewise.frontend.numpy.storage import Storage
 from stridewise.frontend.numpy.trace import Trace
 from stridewise.frontend.numpy.tracer import Array, Flat, Scalar, Traced, Tracer
+from stridewise.ir import sizes
 from stridewise.ir.dtypes import BOOL, DType
 from stridewise.ir.graph import Node
 from stridewise.ir.layout import Shape
@@ -50,7 +51,7 @@ def asarray(trace: Trace, value: Any, dtype: NumpyDType | None = None) -> Array:
         return _stray(trace, value)
     if is_number(value) and value.__class__ not in WEAK:
         dtype = None
-    if all(map(is_immutable, leaves(value))) and kind is not dict:
+    if all(map(is_immutable, leaves(value))) and not issubclass(kind, dict):
         known = np.array(value, dtype)
         if known.dtype.hasobject:
             raise Untraceable("it computes with an array of Python objects")
@@ -85,7 +86,7 @@ def _item(trace: Trace, leaf: Any) -> Any:
 
 def _default_dtype(trace: Trace, item: Any) -> Any:
     if type(item) is not PythonNumber and item.__class__ is int:
-        return trace.script.derive(lambda number: np.asarray(number).dtype, item)
+        return np.dtype(int) if is_size(item) else trace.script.derive(np.result_type, item)
     return np.dtype(item.__class__) if is_number(item) else item.dtype
 
 
@@ -96,7 +97,7 @@ def _assemble(trace: Trace, value: Any, dtype: DType) -> Node:
     parts = [_assemble(trace, item, dtype) for item in value]
     if not parts:
         return trace.graph.undefined(dtype, (0,))
-    if any(part.shape != parts[0].shape for part in parts):
+    if not all(sizes.same_shape(part.shape, parts[0].shape) for part in parts):
         raise ValueError("setting an array element with a sequence of inhomogeneous shape")
     return composites.concatenate(trace.graph, [trace.graph.broadcast(x, (1, *x.shape)) for x in parts], 0)
 
@@ -125,7 +126,8 @@ def fitted(trace: Trace, value: Node, shape: Shape) -> Node:
         return value
     extra = max(len(value.shape) - len(shape), 0)
     kept = value.shape[extra:]
-    if any(n not in (1, m) for n, m in zip(value.shape[::-1], shape[::-1] + (1,) * extra, strict=False)):
+    pairs = zip(value.shape[::-1], shape[::-1] + (1,) * extra, strict=False)
+    if not all(n == 1 or sizes.equal(n, m) for n, m in pairs):
         raise ValueError(f"could not broadcast input array from shape {value.shape} into shape {shape}")
     return trace.graph.broadcast(trace.graph.reshape(value, kept) if extra else value, shape)
 
@@ -155,7 +157,7 @@ def deliver(trace: Trace, value: Node, order: Order | None, out: Any) -> Any:
     if out is ...:
         return trace.new(value, order)
     target = destination(out)
-    if element_type(target.dtype) is not value.dtype or target.shape != value.shape:
+    if element_type(target.dtype) is not value.dtype or not sizes.same_shape(target.shape, value.shape):
         raise Unsupported("its `out` has another dtype or shape than the result")
     target.write(value)
     return target

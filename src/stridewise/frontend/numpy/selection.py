@@ -45,7 +45,7 @@ class Mask(NamedTuple):
         """An operand at full size. Other than a like selection, it must not reach the selected axis."""
         if type(value) is Selection:
             return value.full if value.mask == self else refuse()
-        return value if self.admits(trace.call(np.shape, value)) else refuse()
+        return value if self.admits(trace.sized(trace.call(np.shape, value))) else refuse()
 
     def admits(self, shape: Shape) -> bool:
         """Whether an array of this shape broadcasts along the selected axis, and adds no axis before it."""

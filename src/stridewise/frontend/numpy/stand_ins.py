@@ -17,6 +17,7 @@ from stridewise.errors import Untraceable
 from stridewise.frontend.capture.proxies import TypeStandIn
 from stridewise.frontend.capture.script import Symbol
 from stridewise.frontend.capture.trees import leaves
+from stridewise.frontend.numpy.geometry import broadcast_shapes
 from stridewise.frontend.numpy.library_calls import call_on_numbers
 from stridewise.frontend.numpy.numbers import is_numeric
 from stridewise.frontend.numpy.operands import operand
@@ -92,8 +93,8 @@ def _broadcast(trace: Trace, *operands: Any) -> Any:
     """`np.broadcast`. Of traced arrays it tells only the shape."""
     if not any(issubclass(type(x), Traced) for x in leaves(operands)):
         return np.broadcast(*trace.concrete(operands))
-    shape = np.broadcast_shapes(*(trace.call(np.shape, x) for x in operands))
-    return SimpleNamespace(shape=shape, ndim=len(shape), size=math.prod(shape))
+    shape = broadcast_shapes(*(trace.sized(trace.call(np.shape, x)) for x in operands))
+    return SimpleNamespace(shape=trace.shown(shape), ndim=len(shape), size=trace.shown(math.prod(shape)))
 
 
 class _Converter(list[Any]):

@@ -14,23 +14,26 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from stridewise.errors import Untraceable
+from stridewise.frontend.numpy.calls import LibraryCall, Slot, assigned, view_at
 from stridewise.frontend.numpy.geometry import (
+    Blank,
     NumpyArray,
     Unsupported,
     alias_of,
+    is_dynamic,
     is_gapless,
     layout_of,
     may_overlap,
+    may_share_memory,
 )
-from stridewise.ir import dtypes
+from stridewise.ir import dtypes, sizes
 from stridewise.ir.dtypes import BOOL, U8
-from stridewise.ir.graph import Alias, Callee, Graph, Node
+from stridewise.ir.graph import Alias, Graph, Node
 from stridewise.ir.index import Index, Position, positions
 from stridewise.ir.interpret import array_view
 from stridewise.ir.layout import Layout
 
 _MAX_DIRTY_VIEWS = 16
-_COPY = Callee("copy", lambda array: (array.copy("K"),), deliberate=True)
 
 
 class Storage:
@@ -91,13 +94,8 @@ class Storage:
         """Write through NumPy, where `write` is unsupported. `source` is a memory node."""
         if not is_gapless(self.whole):
             raise Untraceable(f"it writes to a strided {self.whole.dtype} array")
-
-        def assign(old: NumpyArray, new: NumpyArray) -> tuple[NumpyArray]:
-            copy = old.copy("K")
-            array_view(copy, alias)[...] = new
-            return (copy,)
-
-        self.memory = self.graph.call(Callee("assignment", assign, False), (self.array(), source), 1)[0]
+        call = LibraryCall(assigned, (Slot(0), Slot(1), alias))
+        (self.memory,) = call.emit(self.graph, (self.array(), source), "assignment", deliberate=False)
         self.value = self.frame = None
         self.version += 1
 
@@ -129,9 +127,9 @@ def _update(graph: Graph, base: Node, frame: Layout, value: Node, target: Layout
 
 def _fitted_frame(frame: Layout, target: Layout) -> Layout:
     """A reshape of a gapless frame that has an axis for each of the target's."""
-    steps = [abs(stride) for extent, stride in zip(target.shape, target.strides, strict=True) if extent > 1]
-    falling = [frame.span, *sorted(steps, reverse=True), frame.dtype.size]
-    spans = list(itertools.accumulate(falling, math.gcd))
+    steps = [abs(stride) for extent, stride in zip(target.shape, target.strides, strict=True) if extent != 1]
+    falling = [frame.span, *sorted(steps, key=sizes.hint, reverse=True), frame.dtype.size]
+    spans = list(itertools.accumulate(falling, sizes.gcd))
     shape = tuple(outer // inner for outer, inner in itertools.pairwise(spans))
     return Layout(frame.dtype, shape, tuple(spans[1:]), 0, frame.swapped)
 
@@ -171,10 +169,10 @@ class Literal(Storage):
             raise Untraceable("it returns a strided constant")
         if dtypes.from_numpy(self.whole.dtype):
             return super().array()
-        return self.graph.call(_COPY, (self.array(),), 1)[0]
+        return LibraryCall(np.copy, (Slot(0),)).emit(self.graph, (self.array(),), "copy")[0]
 
     def read(self, alias: Alias) -> Node:
-        if not self.version and math.prod(alias.shape) == 1:
+        if not self.version and not is_dynamic(alias) and math.prod(alias.shape) == 1:
             element = array_view(self.known, alias).item()
             return self.graph.constant(element, layout_of(alias).dtype, alias.shape)
         return super().read(alias)
@@ -201,11 +199,9 @@ class Lookup(Storage):
         return self._view_of(self._source.export())
 
     def _view_of(self, memory: Node) -> Node:
-        whole, offset = self.whole, self._offset()
-        view = Callee("view", lambda base, at: (array_view(base, whole._replace(offset=int(at))),), True)
-        return self.graph.call(view, (memory, self.graph.buffer(offset, Layout.dense(offset.dtype, ()))), 1)[
-            0
-        ]
+        offset = self._offset()
+        operands = memory, self.graph.buffer(offset, Layout.dense(offset.dtype, ()))
+        return LibraryCall(view_at, (Slot(0), Slot(1), self.whole)).emit(self.graph, operands, "view")[0]
 
     def expose_bytes(self) -> None:
         raise Untraceable("it reinterprets the bytes of a view whose position depends on array data")
@@ -226,7 +222,7 @@ class Lookup(Storage):
 class Input(Storage):
     """An argument or a captured array."""
 
-    def __init__(self, inputs: Inputs, example: NumpyArray, slot: int) -> None:
+    def __init__(self, inputs: Inputs, example: NumpyArray | Blank, slot: int) -> None:
         self.argument = inputs.graph.argument(slot)
         super().__init__(inputs.graph, alias_of(example), memory=self.argument)
         self.inputs, self.example = inputs, example
@@ -285,9 +281,9 @@ class Inputs:
         self._tangled: list[Input] = []  # Written, and free to overlap any other input.
         self._clock = 0
 
-    def add(self, example: NumpyArray, slot: int) -> Input:
+    def add(self, example: NumpyArray | Blank, slot: int) -> Input:
         for written in self._written:
-            if written not in self._tangled and np.may_share_memory(written.example, example):
+            if written not in self._tangled and may_share_memory(written.example, example):
                 # Tangling lifts the guard on which earlier accesses to other inputs relied.
                 if any(x is not written and x.last_access > written.first_write for x in self._all):
                     raise Untraceable("it reads a captured array that overlaps one it has changed")
@@ -305,7 +301,7 @@ class Inputs:
         if not storage.first_write:
             storage.first_write = self._clock
             self._written.append(storage)
-            if any(x is not storage and np.may_share_memory(x.example, storage.example) for x in self._all):
+            if any(x is not storage and may_share_memory(x.example, storage.example) for x in self._all):
                 self._tangle(storage)
 
     def _tangle(self, storage: Input) -> None:
@@ -314,7 +310,7 @@ class Inputs:
 
     def admits_views_of(self, storage: Input) -> bool:
         """Whether a view of an input can become an input of its own, and still see every write."""
-        return not storage.first_write or storage in self._tangled
+        return type(storage.example) is not Blank and (not storage.first_write or storage in self._tangled)
 
     def close(self) -> None:
         for storage in self._all:

@@ -8,18 +8,21 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from stridewise.errors import Untraceable
+from stridewise.errors import NeedsSize, Untraceable
 from stridewise.frontend.capture.library import Session
 from stridewise.frontend.capture.proxies import TypeStandIn
-from stridewise.frontend.capture.script import Symbol
+from stridewise.frontend.capture.script import Symbol, with_sizes
 from stridewise.frontend.capture.trees import map_leaves
-from stridewise.frontend.numpy.geometry import NumpyArray, NumpyDType, Order, dense_alias
+from stridewise.frontend.numpy.calls import Dialect
+from stridewise.frontend.numpy.geometry import NumpyArray, NumpyDType, Order, dense_alias, is_dynamic
 from stridewise.frontend.numpy.storage import Inputs, Literal, Storage
 from stridewise.frontend.numpy.tracer import Array, Scalar, Traced, Tracer
 from stridewise.frontend.products import Products
+from stridewise.ir import sizes
 from stridewise.ir.dtypes import BOOL, DType
-from stridewise.ir.graph import Alias, Failure, Node, reachable
+from stridewise.ir.graph import Failure, Node, reachable
 from stridewise.ir.interpret import Interpreter, array_view
+from stridewise.ir.resize import is_sized
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -66,7 +69,8 @@ class FunctionStandIn:
 
 
 class Trace(abc.ABC):
-    # These, and the methods under "Running", are for a library that only mirrors NumPy to override.
+    # These are for a library that only mirrors NumPy to override.
+    dialect = Dialect()
     array_type: type = np.ndarray
     device = "cpu"
     wraps_indices = False  # Whether index arrays wrap around, where NumPy raises IndexError.
@@ -78,10 +82,12 @@ class Trace(abc.ABC):
         self.examples = Interpreter(_Examples(session))  # type: ignore[arg-type]
         self.outer_errstate: Any = np.geterr()
         self.raising_branch: Failure | None = None  # What a true branch on data is known to raise.
+        self.sees_layouts = False  # Whether values may depend on strides, or on what is a view.
+        self.unknown: set[Node] = set()  # The nodes that have no example to compute them from.
         self._symbols: dict[Node, Symbol] = {}
         self._literals: set[Node] = set()
         self._placed: dict[int, str] = {}
-        self._varying: set[Node] = set()  # The nodes that depend on array data...
+        self._varying: set[Node] = set()  # The nodes that depend on array data or a dynamic axis...
         self._classified = 0  # ...among the first this many.
 
     @abc.abstractmethod
@@ -92,21 +98,8 @@ class Trace(abc.ABC):
     def python_function(self, function: Callable[..., Any], *args: Any) -> Any:
         """Trace one of Python's own functions of numbers."""
 
-    # Running
-
-    as_array: Callable[[Any], Any] = staticmethod(np.asarray)
-
-    def placed(self, known: NumpyArray) -> Any:
-        """A constant, as an array that kernels can read."""
-        return known
-
-    def runnable(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A function of NumPy's, for the arrays that a program runs on."""
-        return function
-
-    def conforming(self, function: Callable[..., Any], expected: list[Alias]) -> Callable[..., Any]:
-        """A library call that gives its results the strides that NumPy gave them."""
-        return function
+    as_array = property(lambda self: self.dialect.as_array)
+    runnable = property(lambda self: self.dialect.runnable)
 
     # Making tracers
 
@@ -133,7 +126,7 @@ class Trace(abc.ABC):
 
     def _bind_literal(self, known: NumpyArray) -> Node:
         if id(known) not in self._placed:  # The script keeps it alive, as an example.
-            self._placed[id(known)] = self.script.constant(self.placed(known))
+            self._placed[id(known)] = self.script.constant(self.dialect.placed(known))
         node = self.graph.argument(self.script.slot(self._placed[id(known)], known, "a constant"))
         self._literals.add(node)
         return node
@@ -147,12 +140,18 @@ class Trace(abc.ABC):
     # Leaving the trace
 
     def depends_on_data(self, node: Node) -> bool:
-        varying = self._varying
+        varying, unknown = self._varying, self.unknown
         for fresh in self.graph.nodes[self._classified : node.id + 1]:
-            if (fresh.op == "argument" and fresh not in self._literals) or not varying.isdisjoint(fresh.args):
+            if not unknown.isdisjoint(fresh.args) or (self.graph.symbols and is_sized(fresh)):
+                unknown.add(fresh)
+            is_data = fresh.op == "argument" and fresh not in self._literals
+            if is_data or fresh in unknown or not varying.isdisjoint(fresh.args):
                 varying.add(fresh)
         self._classified = max(self._classified, node.id + 1)
         return node in varying
+
+    def has_example(self, node: Node) -> bool:
+        return not (self.depends_on_data(node) and node in self.unknown)
 
     def depends_on_numbers(self, node: Node) -> list[Symbol]:
         return [self._symbols[x] for x in reachable([node]) if x in self._symbols] if self._symbols else []
@@ -180,6 +179,8 @@ class Trace(abc.ABC):
     def known_array(self, tracer: Tracer, reason: str) -> NumpyArray:
         """The contents of a tracer, read-only, since a change to them would not reach the trace."""
         storage, frozen = tracer.storage, tracer.alias._replace(writeable=False)
+        if is_dynamic(frozen):
+            raise Untraceable(reason) if self.depends_on_data(storage.array()) else NeedsSize
         if type(storage) is Literal and not storage.version:
             return array_view(storage.known, frozen)
         return array_view(self.evaluate(storage.array(), reason), frozen)
@@ -187,6 +188,21 @@ class Trace(abc.ABC):
     def concrete(self, tree: Any) -> Any:
         """Shapes, axes, dtypes and the like, as NumPy itself can take them."""
         return tree if tree is None or type(tree) is int else map_leaves(self._concrete, tree)
+
+    def sized(self, tree: Any) -> Any:
+        """The same, but where a rule can take a Size for a dynamic extent."""
+        return self.concrete(with_sizes(tree) if self.graph.symbols else tree)
+
+    def shown(self, value: Any) -> Any:
+        """A size, or a tuple of them, as traced code may have it."""
+        if sizes.is_static(value):
+            return value
+        if type(value) is tuple:
+            return tuple(map(self.shown, value))
+        script, symbols, label = self.script, value.symbols, "a dynamic axis"
+        inputs = {name: Symbol(script, name, symbols.hints[name], label) for name in symbols.slots}
+        variable = sizes.Binding(symbols, inputs, script.derive)(value).variable
+        return Symbol(script, variable, value.hint, label, True, value)
 
     def _concrete(self, value: Any) -> Any:
         kind = type(value)

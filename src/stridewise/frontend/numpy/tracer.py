@@ -1,6 +1,7 @@
 """The objects that traced code holds in place of NumPy's arrays and scalars.
 
-They know their dtype, shape and strides, and hand every operator and method to `Trace.call`.
+They know their dtype, shape and strides, and hand every operator and method to `Trace.call`. Rules see
+a dynamic extent as a Size, and traced code sees a Symbol, which acts as a Python int in every way.
 """
 
 from __future__ import annotations
@@ -10,20 +11,24 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from stridewise.errors import Untraceable
 from stridewise.frontend.capture.bytecode import REDIRECTED
+from stridewise.frontend.capture.proxies import is_traced_code
 from stridewise.frontend.numpy import geometry
 from stridewise.frontend.numpy.geometry import NumpyArray, NumpyDType
 from stridewise.frontend.numpy.storage import Input, Storage
+from stridewise.ir import sizes
 from stridewise.ir.graph import Alias, Node
 from stridewise.ir.layout import Shape
 
 if TYPE_CHECKING:
     from stridewise.frontend.numpy.trace import Trace
+
+_Told = TypeVar("_Told")
 
 ARITHMETIC = {
     "add": np.add,
@@ -147,9 +152,16 @@ class Tracer(Traced):
     def dtype(self) -> NumpyDType:
         return self.alias.dtype
 
+    def _told(self, value: _Told, of_layout: bool = False) -> _Told:
+        """A number or tuple, in the form for whoever called the calling method."""
+        if not self.tracing.graph.symbols or not is_traced_code(sys._getframe(2)):
+            return value
+        self.tracing.sees_layouts |= of_layout
+        return self.tracing.shown(value)  # type: ignore[no-any-return]
+
     @property
     def shape(self) -> Shape:
-        return self.alias.shape
+        return self._told(self.alias.shape)
 
     @property
     def ndim(self) -> int:
@@ -157,12 +169,12 @@ class Tracer(Traced):
 
     @property
     def size(self) -> int:
-        return math.prod(self.alias.shape)
+        return self._told(math.prod(self.alias.shape))
 
-    strides = property(lambda self: self.alias.strides)
+    strides = property(lambda self: self._told(self.alias.strides, of_layout=True))
     itemsize = property(lambda self: self.dtype.itemsize)
-    nbytes = property(lambda self: self.size * self.itemsize)
-    flags = property(lambda self: Flags(self))
+    nbytes = property(lambda self: self._told(self.size * self.itemsize))
+    flags = property(lambda self: self._told(Flags(self), of_layout=True))
     flat = property(lambda self: Flat(self))
     real = property(lambda self: self.tracing.call(np.real, self))
     imag = property(lambda self: self.tracing.call(np.imag, self))
@@ -219,7 +231,8 @@ class Array(Tracer):
     def write(self, value: Node) -> None:
         self.require_writeable()
         if 0 not in self.alias.shape:
-            self.storage.write(self.alias, value)
+            self.tracing.sees_layouts = True  # What else changes depends on what is a view.
+            self.storage.write(self.alias, self.tracing.graph.broadcast(value, self.alias.shape))
 
     def require_writeable(self) -> None:
         alias = self.alias
@@ -234,7 +247,7 @@ class Array(Tracer):
 
     @property
     def shape(self) -> Shape:
-        return self.alias.shape
+        return self._told(self.alias.shape)
 
     @shape.setter
     def shape(self, shape: Any) -> None:
@@ -245,7 +258,7 @@ class Array(Tracer):
     def __len__(self) -> int:
         if not self.alias.shape:
             raise TypeError("len() of unsized object")
-        return self.alias.shape[0]
+        return self.tracing.shown(self.alias.shape[0])  # type: ignore[no-any-return]
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
@@ -294,7 +307,7 @@ class Flat(Traced):
         return np.flatiter
 
     def __len__(self) -> int:
-        return self.base.size
+        return self.tracing.shown(self.base.size)  # type: ignore[no-any-return]
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
@@ -344,8 +357,10 @@ def _in_temporary(name: str, result: Any, operands: tuple[Any, Any], counts: tup
         return result
     for side, x in enumerate(operands):
         owned = x.is_whole and not isinstance(x.storage, Input)
-        if counts[side] <= _TEMPORARY and owned and x.nbytes >= _REUSE_BYTES and x.dtype == result.dtype:
-            if all(y.strides == result.strides for y in operands[side:]):
+        if counts[side] <= _TEMPORARY and owned and x.dtype == result.dtype:
+            if all(y.strides == result.strides for y in operands[side:]) or sizes.compare(
+                x.nbytes, "<", _REUSE_BYTES, False
+            ):
                 break
             if _is_borrowed(x, sys._getframe(2)):
                 continue

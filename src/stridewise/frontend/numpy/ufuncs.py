@@ -14,7 +14,7 @@ from numpy._core import umath
 
 from stridewise.errors import Untraceable
 from stridewise.frontend import composites
-from stridewise.frontend.capture.script import Symbol
+from stridewise.frontend.capture.script import Symbol, is_size
 from stridewise.frontend.composites import Term
 from stridewise.frontend.numpy import geometry
 from stridewise.frontend.numpy.geometry import NumpyDType, Order, Unsupported, element_type, memoised
@@ -31,6 +31,7 @@ from stridewise.frontend.numpy.operands import (
 from stridewise.frontend.numpy.selection import nonzero
 from stridewise.frontend.numpy.trace import RULES, Trace, rule
 from stridewise.frontend.numpy.tracer import COMPARISONS, Array, Tracer
+from stridewise.ir import sizes
 from stridewise.ir.dtypes import BF16, BOOL, DType
 from stridewise.ir.graph import Failure, Graph, Node
 from stridewise.ir.layout import Shape
@@ -81,7 +82,7 @@ def _is_one_exponent(exponent: Any, shape: Shape) -> bool:
     """Whether NumPy's loop steps through this operand by a stride of 0."""
     if type(exponent) is not Array or not exponent.ndim:
         return True
-    return math.prod(shape) > 1 and not any(geometry.significant_strides(exponent.alias))
+    return not any(geometry.significant_strides(exponent.alias)) and math.prod(shape) > 1
 
 
 @memoised
@@ -227,9 +228,9 @@ def apply_ufunc(
 
 def _store(trace: Trace, value: Node, target: Array, mask: Tracer | None) -> Array:
     graph = trace.graph
-    if value.shape != target.shape:
+    if not sizes.same_shape(value.shape, target.shape):
         raise ValueError(f"non-broadcastable output operand with shape {target.shape}, not {value.shape}")
-    value = graph.cast(value, element_type(target.dtype))
+    value = graph.broadcast(graph.cast(value, element_type(target.dtype)), target.shape)
     if mask is not None:
         value = graph.apply("select", fitted(trace, mask.read(), value.shape), value, target.read())
     target.write(value)
@@ -246,15 +247,20 @@ def _comparable(trace: Trace, inputs: list[Any]) -> list[Any]:
             continue
         if type(number) is PythonNumber:
             inputs[side] = trace.scalar(number.node)
+        elif is_size(number):
+            inputs[side] = trace.scalar(trace.graph.size(number.extent))
         elif not trace.script.derive(fits, number, element_type(other.dtype)):
             inputs[side] = np.float64(np.inf if number > 0 else -np.inf)
     return inputs
 
 
 def _pinned_if_cheap(trace: Trace, exponent: Any) -> Any:
-    if type(exponent) is Symbol and trace.script.derive(composites.CHEAP_POWERS.__contains__, exponent):
-        return exponent.pin()
-    return exponent
+    may_pin = type(exponent) is Symbol and not exponent.is_dynamic
+    return exponent.pin() if may_pin and trace.script.derive(is_cheap_power, exponent) else exponent
+
+
+def is_cheap_power(exponent: Any) -> bool:
+    return exponent in composites.CHEAP_POWERS
 
 
 for _ufunc, _build in BUILDERS.items():

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.lib import stride_tricks
 
 from stridewise.errors import Untraceable
-from stridewise.frontend.capture.trees import map_leaves
-from stridewise.frontend.numpy import geometry
+from stridewise.frontend.capture.trees import leaves, map_leaves
+from stridewise.frontend.numpy import dynamic, geometry
 from stridewise.frontend.numpy.geometry import Unsupported, alias_of_ghost, ghost, order_letter
 from stridewise.frontend.numpy.numbers import PythonNumber
 from stridewise.frontend.numpy.operands import asarray
 from stridewise.frontend.numpy.trace import Trace, rule
 from stridewise.frontend.numpy.tracer import Array, Scalar
-from stridewise.ir import dtypes
+from stridewise.ir import dtypes, sizes
 from stridewise.ir.graph import Alias
 
 _FUNCTIONS = (
@@ -28,7 +28,12 @@ _METHODS = "transpose swapaxes squeeze diagonal"
 
 def through_ghost(function: Any, trace: Trace, a: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Let NumPy make the view, of an array that has no data."""
-    x = asarray(trace, a)
+    x, args, kwargs = asarray(trace, a), trace.sized(args), {k: trace.sized(v) for k, v in kwargs.items()}
+    if geometry.is_dynamic(x.alias) or not sizes.is_static(tuple(leaves((args, kwargs)))):
+        views = dynamic.viewed(function, x.alias, *args, **kwargs)
+        return (
+            x if views is x.alias else list(map(x.viewed, views)) if type(views) is list else x.viewed(views)
+        )
     source = ghost(x.alias)
 
     def traced(view: Any) -> Array:
@@ -36,7 +41,7 @@ def through_ghost(function: Any, trace: Trace, a: Any, /, *args: Any, **kwargs: 
             raise Unsupported("it takes an element where a view was expected")
         return x if view is source else x.viewed(alias_of_ghost(view, x.dtype))
 
-    result = map_leaves(traced, function(source, *trace.concrete(args), **trace.concrete(kwargs)))
+    result = map_leaves(traced, function(source, *args, **kwargs))
     return result[()] if type(a) is Scalar and function in _KEEP_SCALARS and not result.ndim else result
 
 
@@ -56,7 +61,7 @@ def as_strided(trace: Trace, x: Any, *args: Any, **kwargs: Any) -> Array:
     (low, high), (start, end) = geometry.byte_bounds(view.alias), geometry.byte_bounds(whole)
     if view.size and (low < start or high > end):
         raise Untraceable("it makes a view that reaches outside its array")
-    if not geometry.is_gapless(whole) or any(stride % view.itemsize for stride in view.strides):
+    if not geometry.is_gapless(whole) or not all(sizes.divides(view.itemsize, s) for s in view.strides):
         view.storage.expose_bytes()
     return view
 
@@ -64,22 +69,23 @@ def as_strided(trace: Trace, x: Any, *args: Any, **kwargs: Any) -> Array:
 def _traversal(x: Array, order: Any) -> Any:
     """C or F: the order in which a reshape counts elements."""
     letter = order_letter(order, "C")
+    x.tracing.sees_layouts |= letter in "AK"
     return ("F" if geometry.is_fortran(x.alias) else "C") if letter == "A" else letter
 
 
 @rule(np.reshape)
 def reshape(trace: Trace, a: Any, /, shape: Any, order: Any = "C", *, copy: bool | None = None) -> Any:
     x = asarray(trace, a)
-    shape, letter = geometry.resolved_shape(trace.concrete(shape), x.size), _traversal(x, order)
+    shape, letter = geometry.resolved_shape(trace.sized(shape), x.size), _traversal(x, order)
     try:
-        view = ghost(x.alias).reshape(shape, order=letter, copy=False)
+        view = dynamic.reshaped(x.alias, shape, letter)
     except ValueError:
         if copy is False or letter == "K":
             raise
         copy = True
     if copy:
         return reshape(trace, x.copy(letter), shape, letter)
-    result = x.viewed(alias_of_ghost(view, x.dtype))
+    result = x.viewed(view)
     return result[()] if type(a) is Scalar and not shape else result
 
 
@@ -116,9 +122,9 @@ def view(trace: Trace, x: Array, dtype: Any = None, type: Any = np.ndarray) -> A
     alias = x.alias._replace(dtype=new)
     if new.itemsize != x.itemsize:
         adjacent = x.ndim and (x.shape[-1] == 1 or x.strides[-1] == x.itemsize)
-        if not adjacent or x.shape[-1] * x.itemsize % new.itemsize:
+        if not adjacent or not sizes.equal(x.shape[-1] * x.itemsize % new.itemsize, 0):
             raise ValueError("To change to a dtype of a different size, the last axis must be contiguous")
-        shape = (*x.shape[:-1], x.shape[-1] * x.itemsize // new.itemsize)
+        shape = (*x.shape[:-1], geometry.extent_of(x.shape[-1] * x.itemsize // new.itemsize))
         alias = alias._replace(shape=shape, strides=(*x.strides[:-1], new.itemsize))
     if new.itemsize != x.itemsize or (new != x.dtype and not dtypes.from_numpy(new)):
         x.storage.expose_bytes()

@@ -1,0 +1,145 @@
+"""Runs a trace that was made on blanks: at any sizes that pass its guards, on any library's arrays.
+
+Nothing here needs the traced function. The graph is planned once for each class of sizes, since what is
+fast for 7 rows is not for a million. A plan is symbolic, and has guards of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from stridewise.dispatch.arguments import Sizes, lies_as
+from stridewise.dispatch.entry import PLAIN, Entry, planned_entry, recovery
+from stridewise.dispatch.libraries import (
+    NUMPY,
+    Host,
+    foreign_signature,
+    host_of,
+    is_foreign,
+    is_plain_array,
+    layout_of,
+)
+from stridewise.errors import StridewiseError, Untraceable
+from stridewise.explanation import text, watch
+from stridewise.explanation.parts import Explanation
+from stridewise.frontend.capture.session import Trace
+from stridewise.ir.graph import Alias
+from stridewise.ir.resize import resized
+from stridewise.ir.sizes import Binding, Symbols
+from stridewise.options import Options
+from stridewise.pipeline import compile_graph
+from stridewise.runtime.native import runtime
+from stridewise.runtime.probe import Probe
+
+MAX_LAYOUTS = 512
+MAX_PLANS = 64
+_BITS_PER_CLASS = 3  # Sizes within a factor of 8 share a plan.
+
+
+class Plan(NamedTuple):
+    run: Callable[..., Any]
+    recover: Callable[[Exception], object]
+    overlaps: Callable[..., Any]
+    serves: Callable[[Sizes], bool]
+
+
+class Case:
+    """`entry` takes a call's arguments. If it `has_function`, it may ask for that to be run plainly."""
+
+    def __init__(
+        self,
+        name: str,
+        trace: Trace,
+        arity: int,
+        options: Options,
+        has_function: bool,
+        probe: Callable[[Explanation], Probe] | None = None,
+    ) -> None:
+        self.trace, self._name, self._options = trace, name, options
+        self._arity, self._has_function, self._probe = arity, has_function, probe
+        self._symbols = trace.graph.symbols or Symbols()
+        self._fits = self._symbols.tester()
+        inputs, constants = trace.script.inputs, trace.script.constants
+        self._given = [slot for slot in trace.layouts if inputs[slot].variable not in constants]
+        self._written = [*{node.args[1].attr: None for node in trace.graph.effects if node.op == "write"}]
+        self._by_layouts: dict[Any, Plan | bool] = {}  # True where no plan does.
+        self._plans: dict[Any, list[Plan]] = {}
+        self._placed: dict[Host, dict[int, Any]] = {}
+        self.entry: Entry = planned_entry(
+            trace, arity, self._given, self._by_layouts, self._find, has_function
+        )
+
+    def watched_entry(self) -> Entry:
+        """The entry that `explain`, `profile` or `check` wants, if one of them is watching."""
+        if not (watcher := watch.current()):
+            return self.entry
+        if not watcher.probe:
+            return (lambda args, kwargs: PLAIN) if self._has_function else self.entry
+        same = self._name, self.trace, self._arity, self._options, self._has_function
+        return watcher.double(self, lambda: Case(*same, watcher.probe)).entry
+
+    def explanation(self, sizes: Sequence[int], host: Host) -> Explanation:
+        """Plan for these sizes, without linking."""
+        trace = self.trace
+        graph, outputs = resized(trace.graph, [output.memory for output in trace.outputs], sizes, host.callee)
+        try:
+            compilation = compile_graph(graph, outputs, self._options, host.arrays)
+        except Untraceable as error:
+            raise StridewiseError(f"{self._name} can't be compiled, as {error}") from None
+        return Explanation(self._name, compilation, [given.label for given in trace.script.inputs])
+
+    def _find(self, sizes: Sizes, *arrays: Any) -> Plan | bool:
+        key = runtime().signature(*arrays)
+        if key is None or not all(map(is_plain_array, arrays)):
+            return True
+        if any(map(is_foreign, arrays)):  # The native signature has only their types.
+            key = tuple(map(foreign_signature, arrays))
+        if not (plan := self._by_layouts.get(key)):
+            plan = (
+                self._plan(sizes, host_of(arrays, self.trace.library))
+                if self._accepts(sizes, arrays)
+                else True
+            )
+            if len(self._by_layouts) >= MAX_LAYOUTS:
+                self._by_layouts.clear()
+            self._by_layouts[key] = plan
+        return plan
+
+    def _accepts(self, sizes: Sizes, arrays: Sequence[Any]) -> bool:
+        if not self._fits(sizes):
+            return False
+        bound = Binding(self._symbols, {name: sizes[slot] for name, slot in self._symbols.slots.items()})
+        found = dict(zip(self._given, map(layout_of, arrays), strict=True))
+        if not all(lies_as(found[slot], Alias(*bound(tuple(self.trace.layouts[slot])))) for slot in found):
+            return False
+        for slot in self._written:
+            if not found[slot].writeable:
+                raise ValueError(
+                    f"assignment destination is read-only: {self.trace.script.inputs[slot].label}"
+                )
+        return True
+
+    def _plan(self, sizes: Sizes, host: Host) -> Plan:
+        kind = host, *(n if n < 2 else 2 + n.bit_length() // _BITS_PER_CLASS for n in sizes)
+        for plan in self._plans.get(kind, ()):
+            if plan.serves(sizes):
+                return plan
+        text.log(explanation := self.explanation(sizes, host))
+        compilation, probe = explanation.compilation, self._probe(explanation) if self._probe else None
+        run = compilation.link(len(self.trace.script.inputs), probe=probe)
+        serves = (compilation.graph.symbols or Symbols()).tester()  # Linking may have added guards.
+        run = run if host is NUMPY else host.wrapped(self._with_constants(run, host), self._written)
+        plan = Plan(run, recovery(compilation, lambda: None, self._has_function), host.overlaps, serves)
+        if sum(map(len, list(self._plans.values()))) >= MAX_PLANS:
+            self._plans.clear()
+        self._plans.setdefault(kind, []).append(plan)
+        return plan
+
+    def _with_constants(self, run: Callable[..., Any], host: Host) -> Callable[..., Any]:
+        """The same function, but with the program's own arrays where the arguments are."""
+        script, own = self.trace.script, [slot for slot in self.trace.layouts if slot not in self._given]
+        if host not in self._placed:
+            self._placed[host] = {k: host.placed(script.constants[script.inputs[k].variable]) for k in own}
+        placed = self._placed[host].get
+        return (lambda *inputs: run(*map(placed, range(len(inputs)), inputs))) if own else run
