@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from programs import check_random_program
 
 import stridewise as sw
-from stridewise.emulator import Module
 
 TARGETS = ["sm_80", "sm_90a+tma"]
 
@@ -72,14 +71,6 @@ def test_a_scan_waits_for_the_row_that_the_team_computed():
 def test_teams_scan_rows(shape, dtype):
     x = data(*shape, dtype=dtype)
     assert_same(lambda x: (x.cumsum(-1), np.maximum.accumulate(-x, -1)), x, target="sm_80", exact=True)
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """The emulator's statistics of each launch."""
-    records, launch = [], Module.launch
-    monkeypatch.setattr(Module, "launch", lambda *args, **kwargs: records.append(launch(*args, **kwargs)))
-    return records
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

@@ -98,7 +98,7 @@ class TestOptions:
         x = make(normal(64))
         program = sw.compile(lambda x: x * 3, x, target="sm_80")
         assert len(program.kernels) == 1 and ".target sm_80" in program.source("asm")
-        assert "kernel0" in program.explain()
+        assert "fuses mul" in program.explain()
         with pytest.raises(sw.DeviceError, match=r"found them in host memory.*emulate=True"):
             program(x)
 

@@ -1,15 +1,17 @@
-"""NVIDIA's instructions."""
+"""NVIDIA's instructions, apart from those of the tensor cores."""
 
 from __future__ import annotations
 
-from stridewise.codegen.gpu import GpuInstructions
-from stridewise.codegen.text import type_of
-from stridewise.ir.kernel import Function, Memory, Space, Value
+from stridewise.codegen.nvptx_matrix import MatrixInstructions
+from stridewise.codegen.ptx import places
+from stridewise.codegen.text import type_of, vector_type
+from stridewise.ir.dtypes import BF16
+from stridewise.ir.kernel import Function, Value
 
-_SPECIAL_REGISTERS = {"thread": "tid.x", "threads": "ntid.x", "block": "ctaid.x"}
+_SPECIAL_REGISTERS = {"thread": "tid.x", "threads": "ntid.x", "block": "ctaid.x", "blocks": "nctaid.x"}
 
 
-class NvptxInstructions(GpuInstructions):
+class NvptxInstructions(MatrixInstructions):
     def header(self, function: Function) -> str:
         if function not in self.module.exported:
             return super().header(function)
@@ -18,8 +20,7 @@ class NvptxInstructions(GpuInstructions):
         parameters = ", ".join(
             f'ptr byval({t}) align {n} "nvvm.grid_constant" %{name}' for t, n, name in by_value
         )
-        # 128 registers for each of the widest team's 512 threads are all that a multiprocessor has.
-        attributes = 'convergent nounwind "nvvm.maxnreg"="128"'
+        attributes = f'convergent nounwind "nvvm.maxnreg"="{function.registers}"'
         return f"define ptx_kernel void {self.module.name(function)}({parameters}) {attributes}"
 
     def op_parameter(self, result: Value, number: int) -> str:
@@ -30,6 +31,14 @@ class NvptxInstructions(GpuInstructions):
     def op_special(self, result: Value, name: str) -> str:
         return self.let(
             f"zext i32 {self.intrinsic(f'nvvm.read.ptx.sreg.{_SPECIAL_REGISTERS[name]}', 'i32')} to i64"
+        )
+
+    def op_cast(self, result: Value, attr: None, x: Value) -> str:
+        if result.dtype is not BF16:
+            return super().op_cast(result, attr, x)
+        rounded = vector_type("bfloat", x.lanes)
+        return self.let(
+            f"bitcast {rounded} {self.let(f'fptrunc {self.typed(x)} to {rounded}')} to {type_of(result)}"
         )
 
     def op_bswap(self, result: Value, attr: None, x: Value) -> str:
@@ -43,26 +52,6 @@ class NvptxInstructions(GpuInstructions):
             name = self.let(f"insertelement {type_of(x)} {name}, i32 {swapped}, i32 {lane}")
         return name
 
-    # Memory
-
-    def _shared(self, offset: Value) -> str:
-        return "i32 " + self.let(
-            f"ptrtoint ptr addrspace(3) {self._base(offset, Memory(Space.SHARED))} to i32"
-        )
-
-    def _word(self, value: Value) -> str:
-        return "i32 " + self.let(f"trunc {self.typed(value)} to i32")
-
-    def _asm(self, text: str, *operands: str, result: tuple[str, str] | None = None) -> str:
-        """Inline PTX that nothing is moved across. `result` is a type and its constraint."""
-        inputs = ["r" if operand.startswith("i32") else "l" for operand in operands]
-        constraints = ",".join([*([result[1]] if result else []), *inputs, "~{memory}"])
-        call = f'asm sideeffect "{text}", "{constraints}"({", ".join(operands)}) convergent'
-        if result:
-            return self.let(f"call {result[0]} {call}")
-        self.line(f"call void {call}")
-        return ""
-
     # Teams
 
     def op_exchange(self, result: Value, attr: None, lanes: Value, x: Value, distance: Value) -> str:
@@ -70,11 +59,21 @@ class NvptxInstructions(GpuInstructions):
             "nvvm.shfl.sync.bfly.i32", "i32", *map(self.typed, (lanes, x, distance)), "i32 31"
         )
 
+    def op_uniform(self, result: Value, attr: None, x: Value) -> str:
+        """The first lane's value, which the assembler then knows to be the same in the whole warp."""
+        return self.intrinsic("nvvm.shfl.sync.idx.i32", "i32", "i32 -1", self.typed(x), "i32 0", "i32 31")
+
     def op_sync_lanes(self, attr: None, lanes: Value) -> None:
         self.intrinsic("nvvm.bar.warp.sync", "void", self.typed(lanes))
 
     def op_sync_block(self, attr: None) -> None:
         self.intrinsic("nvvm.barrier.cta.sync.all", "void", "i32 0")
+
+    def op_sync_named(self, threads: int, barrier: Value) -> None:
+        self._asm(f"bar.sync $0, {threads};", self._word(barrier))
+
+    def op_arrive_named(self, threads: int, barrier: Value) -> None:
+        self._asm(f"bar.arrive $0, {threads};", self._word(barrier))
 
     def op_sync_cluster(self, attr: None) -> None:
         self.intrinsic("nvvm.barrier.cluster.arrive", "void")
@@ -85,14 +84,17 @@ class NvptxInstructions(GpuInstructions):
             "mapa.shared::cluster.u32 $0, $1, $2;",
             self._shared(offset),
             self._word(rank),
-            result=("i32", "=r"),
+            results=["i32"],
         )
-        return self._asm("ld.shared::cluster.b64 $0, [$1];", f"i32 {place}", result=("i64", "=l"))
+        return self._asm("ld.shared::cluster.b64 $0, [$1];", f"i32 {place}", results=["i64"])
 
     # Bulk copies
 
-    def op_barrier_init(self, attr: None, barrier: Value) -> None:
-        self._asm("mbarrier.init.shared::cta.b64 [$0], 1;", self._shared(barrier))
+    def op_barrier_init(self, arrivals: int, barrier: Value) -> None:
+        self._asm(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", self._shared(barrier))
+
+    def op_barrier_arrive(self, attr: None, barrier: Value) -> None:
+        self._asm("mbarrier.arrive.shared::cta.b64 _, [$0];", self._shared(barrier))
 
     def op_barrier_expect(self, attr: None, barrier: Value, size: Value) -> None:
         self._asm(
@@ -101,19 +103,21 @@ class NvptxInstructions(GpuInstructions):
 
     def op_barrier_passed(self, result: Value, attr: None, barrier: Value, parity: Value) -> str:
         text = "mbarrier.try_wait.parity.shared::cta.b64 $0, [$1], $2;"
-        return self._asm(text, self._shared(barrier), self._word(parity), result=("i1", "=b"))
+        return self._asm(text, self._shared(barrier), self._word(parity), results=["i1"])
 
     def op_fence_async(self, attr: None) -> None:
         self._asm("fence.proxy.async.shared::cta;")
 
+    def _map(self, number: int) -> str:
+        return "i64 " + self.let(f"ptrtoint ptr %map{number} to i64")
+
+    def op_prefetch_map(self, number: int) -> None:
+        self._asm("prefetch.tensormap [$0];", self._map(number))
+
     def _box(self, number: int, coordinates: tuple[Value, ...], first: int) -> tuple[str, list[str]]:
         """A box, with its operands counted from `first`. PTX puts the fastest axis first."""
-        operands = [
-            "i64 " + self.let(f"ptrtoint ptr %map{number} to i64"),
-            *map(self._word, coordinates[::-1]),
-        ]
-        places = ", ".join(f"${first + 1 + k}" for k in range(len(coordinates)))
-        return f"[${first}, {{{places}}}]", operands
+        operands = [self._map(number), *map(self._word, coordinates[::-1])]
+        return f"[${first}, {places(first + 1, len(coordinates))}]", operands
 
     def op_bulk_load(self, number: int, shared: Value, barrier: Value, *coordinates: Value) -> None:
         box, operands = self._box(number, coordinates, 2)

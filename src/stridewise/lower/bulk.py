@@ -4,10 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from stridewise.ir.dtypes import BOOL
 from stridewise.ir.kernel import Value
 from stridewise.lower.team import Team
 from stridewise.lower.terms import Evaluator
 from stridewise.schedule.tree import PIPELINE_DEPTH, Copy, Pipeline, Statement
+
+
+def await_phase(barrier: Value, parity: Value) -> None:
+    """Wait until an mbarrier's latest phase of this parity is complete."""
+    builder = barrier.builder
+    with builder.loop():
+        builder.stay(~builder.emit("barrier_passed", (barrier, parity), BOOL))
 
 
 def run_pipeline(
@@ -31,7 +39,7 @@ def run_pipeline(
     with builder.when(team.leads):
         for slot in range(PIPELINE_DEPTH):
             with value.scope(pipeline.axis, builder.value(slot)):
-                builder.effect("barrier_init", (value(pipeline.barrier),))
+                builder.effect("barrier_init", (value(pipeline.barrier),), 1)
         builder.effect("fence_async")
         with builder.count(0, builder.op("min", steps, PIPELINE_DEPTH)) as step:
             fetch(step)

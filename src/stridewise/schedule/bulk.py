@@ -15,9 +15,10 @@ from stridewise.ir import sizes
 from stridewise.ir.dtypes import DType
 from stridewise.ir.index import Axis
 from stridewise.ir.layout import overlapping_axis
+from stridewise.schedule.operands import Parameter
 from stridewise.schedule.stages import Stage
 from stridewise.schedule.tree import BULK_ALIGNMENT, PIPELINE_DEPTH
-from stridewise.targets.tensor_map import broken_rules
+from stridewise.targets.tensor_map import broken_rules, refuse
 
 MAX_BOX = 256
 _STEP_BYTES = 8 << 10  # Over all of a warp's operands.
@@ -34,6 +35,11 @@ class MapOperand(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
+    swizzle: int = 0
+
+    @property
+    def base(self) -> Parameter:
+        return Parameter(self.offset, self.buffer)
 
 
 class Bulk(NamedTuple):
@@ -61,9 +67,19 @@ class Bulk(NamedTuple):
         )
 
     def operand(self, access: Access, dtype: DType) -> MapOperand:
-        return MapOperand(
-            access.buffer, access.address.constant, dtype, *_layout(access, self.axes), self.box
-        )
+        return map_operand(access, dtype, self.axes, self.box)
+
+
+def map_operand(
+    access: Access, dtype: DType, axes: list[Axis], box: tuple[int, ...], swizzle: int = 0
+) -> MapOperand:
+    """A descriptor that obeys every rule but that of its array's address, which each launch checks."""
+    (shape, strides), offset = _layout(access, axes), access.address.constant
+    refuse(
+        "a kernel's TMA descriptor is illegal",
+        broken_rules(dtype.bits, shape, strides, box, swizzle, offset % 16),
+    )
+    return MapOperand(access.buffer, offset, dtype, shape, strides, box, swizzle)
 
 
 def _layout(access: Access, axes: list[Axis]) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -80,7 +96,7 @@ def plan_bulk(
     if reason := _kernel_refusal(group, axes, inner):
         return None, dict.fromkeys((load.attr.buffer for load in loads), reason)
     reasons = {
-        load: "; ".join(_refusals(load.attr, load.dtype, axes, load.args[0].op != "constant"))
+        load: "; ".join(refusals(load.attr, load.dtype, axes, load.args[0].op != "constant"))
         for load in loads
     }
     refused = {load.attr.buffer: reason for load, reason in reasons.items() if reason}
@@ -91,7 +107,7 @@ def plan_bulk(
         nest.target: nest.value.dtype for nest in group.nests if nest.target and nest.target.buffer in stored
     }
     stores = {
-        access: dtype for access, dtype in results.items() if not any(_refusals(access, dtype, axes, False))
+        access: dtype for access, dtype in results.items() if not any(refusals(access, dtype, axes, False))
     }
     bulk = _steps(axes, bool(inner), chosen, stores)
     if bulk.shared_bytes > room:
@@ -109,7 +125,8 @@ def _kernel_refusal(group: Group, axes: list[Axis], inner: frozenset[Axis]) -> s
     return f"the kernel has more than {_MAX_RANK} axes" if len(axes) > _MAX_RANK else None
 
 
-def _refusals(access: Access, dtype: DType, axes: list[Axis], masked: bool) -> Iterator[str]:
+def refusals(access: Access, dtype: DType, axes: list[Axis], masked: bool) -> Iterator[str]:
+    """Why TMA can't copy an access over these axes, whatever the box."""
     if not access.address.is_affine or masked or access.swapped:
         yield "it is gathered, masked or byte-swapped"
     elif set(access.address.terms) != set(axes):

@@ -20,7 +20,7 @@ ALIGNMENT = 16  # Of the base address, the outer strides and the rows of a box, 
 SHARED_ALIGNMENT = 128
 MAX_RANK = 5
 MAX_BOX = 256
-SWIZZLES = (0, 32, 64, 128)
+SWIZZLES = (0, 32, 64, 128)  # In the order of the driver's enumeration.
 
 
 def broken_rules(
@@ -83,7 +83,7 @@ def _box_rules(bits: int, rank: int, box: Sequence[int], swizzle: int) -> Iterat
         yield f"the box's innermost dimension must fit in the swizzle span of {swizzle} bytes, {found}"
 
 
-def _refuse(subject: str, reasons: Sequence[str]) -> None:
+def refuse(subject: str, reasons: Sequence[str]) -> None:
     if reasons:
         raise LayoutError("\n  - ".join([f"{subject}:", *reasons]))
 
@@ -106,7 +106,7 @@ class TensorMap:
             raise TypeError(f"expected a TensorSpec, found {type(spec).__name__}")
         box = tuple(map(operator.index, box))
         swizzle, address, layout = operator.index(swizzle), operator.index(address), spec.layout
-        _refuse(
+        refuse(
             f"TMA can't copy {box} boxes of a {spec.shape} array of {spec.dtype} with strides {spec.strides}",
             broken_rules(layout.dtype.bits, layout.shape, layout.strides, box, swizzle, address),
         )
@@ -129,4 +129,4 @@ def check_copy(
     alignment = max(SHARED_ALIGNMENT, 8 * tensor_map.swizzle)  # A swizzle pattern repeats every 8 rows.
     if shared_address % alignment:
         reasons.append(f"the shared buffer must be aligned to {alignment} bytes, but is at {shared_address}")
-    _refuse("the TMA copy does not match its descriptor", reasons)
+    refuse("the TMA copy does not match its descriptor", reasons)

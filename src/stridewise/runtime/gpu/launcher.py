@@ -6,9 +6,12 @@ Like the CPU's launcher (see `runtime.entry`) it interprets a table. In words:
     the status word's address on the host, and on the device
     inputs, then an InputKind for the arena and for each of them
     launches, most parameters, most tensor maps
-    for each launch: tensor maps, each map, a kernel, and if there are maps a kernel that needs none
+    for each launch: checks, each check, tensor maps, each map, a kernel, and if there are checks the
+    kernel to run when one fails
 
-    map      a slot and a number to add, data type, rank, then fastest axis first: sizes, byte strides, box
+    check    a slot and a number to add, and the bits of that address that must be zero
+    map      a slot and a number to add, data type, swizzle, rank, then fastest axis first: sizes, byte
+             strides, box
     kernel   where its handle is, the Python function that loads it, blocks, cluster size, threads,
              shared bytes, parameters, and for each a slot and a number to add
 
@@ -33,8 +36,8 @@ FAILED_ENTRY_SHIFT = 32
 _RAISED = -1  # In place of such an error: Python has an exception already.
 
 _CONTEXT, _RAISE = range(len(Entries._fields), len(Entries._fields) + 2)
-_MAP_BYTES, _MAP_BASE_ALIGNMENT, _MAX_RANK = 128, 16, 5
-_NO_INTERLEAVE, _NO_SWIZZLE, _L2_128_BYTES, _ZERO_FILL = 0, 0, 2, 0
+_MAP_BYTES, _MAX_RANK = 128, 5
+_NO_INTERLEAVE, _L2_128_BYTES, _ZERO_FILL = 0, 2, 0
 # A CUlaunchConfig begins with 7 unsigned ints. These are the places of the words that follow them.
 _STREAM, _ATTRIBUTES, _ATTRIBUTE_COUNT, _CONFIG_WORDS = range(4, 8)
 _CLUSTER_DIMENSION, _ATTRIBUTE_BYTES = 4, 72  # A CUlaunchAttribute is a padded id, then a 64-byte union.
@@ -75,28 +78,30 @@ class _Launches:
         self.parameters[0], self.arguments[0] = 0, self.parameters.address
         _store_unsigned(b, self.steps, *[1] * _MAX_RANK)
         with b.count(0, launches), b.when(b.atomic("load", b.parameters[3]).eq(0)):
-            maps, choice = self.table.read(), b.variable(0)
-            with b.count(0, maps) as k:
-                choice.set(choice.get() | self._encode(k))
-            with b.count(0, b.op("min", maps, 1) + 1) as alternative:
-                self._launch(alternative.eq(choice.get()))
+            checks, misfits = self.table.read(), b.variable(0)
+            with b.count(0, checks):
+                misfits.set(misfits.get() | entry.read_parameter(self.table, self.slots) & self.table.read())
+            aligned = misfits.get().eq(0)
+            with b.count(0, self.table.read()) as k:
+                self._encode(k, aligned)
+            with b.count(0, b.op("min", checks, 1) + 1) as alternative:
+                self._launch(alternative.eq(0).eq(aligned))
         b.leave(0)
 
-    def _encode(self, number: Value) -> Value:
-        """Encode the next tensor map. Returns 1 if its base address rules it out, else 0."""
+    def _encode(self, number: Value, needed: Value) -> None:
+        """Step over the next tensor map, and encode it if it is needed."""
         b, table = self.b, self.table
-        address, data_type, rank = entry.read_parameter(table, self.slots), table.read(), table.read()
+        address = entry.read_parameter(table, self.slots)
+        data_type, swizzle, rank = (table.read() for _ in range(3))
         sizes, strides, box = (table.skip(rank) for _ in range(3))
-        misaligned = (address & _MAP_BASE_ALIGNMENT - 1).ne(0)
-        with b.when(~misaligned):
+        with b.when(needed):
             with b.count(0, rank) as axis:
                 _store_unsigned(b, self.box + axis * I32.size, box[axis])
             encoded = self.arguments[number + 1] = self.maps + number * _MAP_BYTES
-            modes = [b.value(mode, I32) for mode in (_NO_INTERLEAVE, _NO_SWIZZLE, _L2_128_BYTES, _ZERO_FILL)]
+            modes = [b.value(mode).cast(I32) for mode in (_NO_INTERLEAVE, swizzle, _L2_128_BYTES, _ZERO_FILL)]
             tensor = data_type.cast(I32), rank.cast(I32), address, sizes.address, strides.at(1)
             operands = encoded, *tensor, self.box, self.steps, *modes
             _leave_if(b, _call_driver(b, self.driver, "encode_tensor_map", *operands))
-        return misaligned.cast(I64)
 
     def _launch(self, chosen: Value) -> None:
         """Step over the next kernel, and launch it if it is the chosen one."""

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from stridewise.fusion.nest import Buffer
+from stridewise.ir import sizes
 from stridewise.ir.graph import Graph
 from stridewise.runtime.arrays import Arrays, GpuArrays
 from stridewise.runtime.entry import InputKind
@@ -17,8 +18,8 @@ from stridewise.runtime.linker import Linker
 from stridewise.runtime.segments import Key, Places, Segment, input_kind, is_scalar
 from stridewise.schedule.build import Launch
 from stridewise.schedule.bulk import MapOperand
-from stridewise.schedule.operands import Parameter
 from stridewise.targets import Target
+from stridewise.targets.tensor_map import ALIGNMENT, SWIZZLES
 
 _ARENA_ALIGNMENT = 256
 _MAP_DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # Copies move bits, so by size: CUtensorMapDataType's unsigned.
@@ -77,9 +78,11 @@ class GpuLinker(Linker):
         most_parameters = max(len(each.parameters) for each in kernels)
         words += [len(launches), most_parameters, max(len(launch.maps) for launch in launches)]
         for launch in launches:
+            checks = [*launch.aligned, *((each.base, ALIGNMENT) for each in launch.maps)]
+            words += [len(checks), *(word for base, n in checks for word in (*places.word(base), n - 1))]
             words += [len(launch.maps), *(word for each in launch.maps for word in _map_words(each, places))]
             words += self._kernel_words(launch, places, needs, needed=True)
-            if launch.maps:
+            if checks:
                 assert launch.fallback
                 words += self._kernel_words(launch.fallback, places, needs, needed=False)
         words, tables = self._table(words)
@@ -92,14 +95,17 @@ class GpuLinker(Linker):
         needs.append(load := loaded.load)
         if needed:
             load()
-        shape = launch.tasks * block.cluster, block.cluster, block.threads, block.shared_bytes
+        tasks = (
+            sizes.minimum(launch.tasks, self._driver.multiprocessors) if launch.persistent else launch.tasks
+        )
+        shape = tasks * block.cluster, block.cluster, block.threads, block.shared_bytes
         return [ctypes.addressof(loaded.handle), id(load), *shape, *places.words(launch.parameters)]
 
 
 def _map_words(operand: MapOperand, places: Places) -> list[int]:
-    base, data_type = Parameter(operand.offset, operand.buffer), _MAP_DATA_TYPES[operand.dtype.size]
+    modes = _MAP_DATA_TYPES[operand.dtype.size], SWIZZLES.index(operand.swizzle)
     axes = *reversed(operand.shape), *reversed(operand.strides), *reversed(operand.box)
-    return [*places.word(base), data_type, len(operand.shape), *axes]
+    return [*places.word(operand.base), *modes, len(operand.shape), *axes]
 
 
 _NEVER_SET = StatusWord.on_host()
