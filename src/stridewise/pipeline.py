@@ -75,7 +75,7 @@ def compile_graph(
                 f"{call.origin or 'the graph'}: strict=True expects every op to compile, but "
                 f"{call.attr.name} would run in its own library. Use supported ops, or leave strict out."
             )
-    plan = fuse(graph, outputs)
+    plan = fuse(graph, outputs, chains=not target.gpu)
     steps = [
         step.work
         if isinstance(step.work, Node)
