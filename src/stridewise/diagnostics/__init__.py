@@ -2,8 +2,10 @@
 
 rehearsal, snapshot          running a call compiled, watched or plainly, and putting its state back
 timing, work, ceilings       the profile: the time of each step, its bytes and operations, the machine's best
-page, graph, roofline        the profile as a web page
-checking, audit, rounding    the check: whole results, each kernel, and what rounding may change
+table, page                  the profile as text, and as a web page
+checking, audit              the check: of whole results, and of each kernel
+rounding, differences        what rounding may change, and what it does not explain
+memory                       any library's arrays as NumPy's
 """
 
 from __future__ import annotations

@@ -33,7 +33,7 @@ def bandwidth(arrays: Arrays) -> float:
     key = "bandwidth", type(arrays), getattr(arrays, "ordinal", None)
     if key not in _MEASURED:
         x = _ones(arrays, _STREAMED)
-        kernels = [(2, Jitted(lambda x: -x, Options())), (1, Jitted(lambda x: x.sum(), Options()))]
+        kernels = [(2, Jitted(_copying, Options())), (1, Jitted(_reading, Options()))]
         _MEASURED[key] = max(passes * x.nbytes / _seconds(arrays, run, x) for passes, run in kernels)
     return _MEASURED[key]
 
@@ -48,6 +48,14 @@ def arithmetic(arrays: Arrays) -> float:
 
 
 _MEASURED: dict[tuple[Any, ...], float] = {}
+
+
+def _copying(x: Any) -> Any:
+    return -x
+
+
+def _reading(x: Any) -> Any:
+    return x.sum()
 
 
 def _is_torch(arrays: Arrays) -> bool:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
 
-from stridewise.diagnostics import ceilings
+from stridewise.diagnostics import ceilings, page
 from stridewise.explanation.parts import Explanation, Part
 from stridewise.explanation.text import in_units, places
 
 _MOST_ROWS = 15
-_HEADINGS = ("time", "share", "runs", "bytes", "bandwidth", "ops/s")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,14 @@ class Section:
 class Profile:
     """Print it, show it in a notebook, or `save` it as a web page. Times are medians, in seconds."""
 
+    HEADINGS: ClassVar = ("time", "share", "runs", "bytes", "bandwidth", "ops/s")
+    WHERE: ClassVar = {
+        "kernel": "in kernels",
+        "library": "in library calls",
+        "fallback": "in fallbacks",
+        "outside": "outside compiled code",
+    }
+
     name: str
     seconds: float
     plain_seconds: float
@@ -83,17 +93,24 @@ class Profile:
             in_units(row.operations / row.seconds, "") if row.operations else "",
         )
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one HTML file, which needs no other and no network."""
+        Path(path).write_bytes(page.document(self).encode(errors="replace"))
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self)
+
     def __repr__(self) -> str:
         times = (
             f"{in_units(self.seconds, 's')} a call, against {in_units(self.plain_seconds, 's')} uncompiled"
         )
-        split = ", ".join(f"{share:.0%} {PLACES[kind]}" for kind, share in self.split().items() if share)
+        split = ", ".join(f"{share:.0%} {self.WHERE[kind]}" for kind, share in self.split().items() if share)
         lines = [f"{self.name}: {times} ({self.plain_seconds / self.seconds:.2f}x)", split, *self.notes]
         return "\n".join([*lines, *(line for section in self.sections for line in self._table(section))])
 
     def _table(self, section: Section) -> Iterator[str]:
         shown, rest = section.rows[:_MOST_ROWS], section.rows[_MOST_ROWS:]
-        table = [_HEADINGS, *(self.cells(section, row) for row in shown)]
+        table = [self.HEADINGS, *(self.cells(section, row) for row in shown)]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         names = [
             "",
@@ -109,11 +126,3 @@ class Profile:
         if rest:
             share = sum(row.seconds for row in rest) / self.total
             yield f"  and {len(rest)} more, with {share:.1%} of the time"
-
-
-PLACES = {
-    "kernel": "in kernels",
-    "library": "in library calls",
-    "fallback": "in fallbacks",
-    "outside": "outside compiled code",
-}

@@ -18,7 +18,7 @@ from stridewise.runtime.probe import Probe
 from stridewise.runtime.segments import Key
 from stridewise.schedule.build import Launch
 
-_BUDGET = 0.3  # Seconds, for each of the three ways to run a call.
+_BUDGET = 0.5  # Seconds, for the compiled call and again for the plain one.
 _FEWEST_RUNS, _MOST_RUNS = 3, 200
 
 
@@ -86,22 +86,24 @@ def measure(rehearsal: Rehearsal) -> Profile:
         for stopwatch in started:
             stopwatch.wait()
 
-    def watched() -> float:
+    def in_turns() -> float:
+        """Step by step and then whole, so that a change in the machine's speed touches both."""
         for stopwatch in started:
             stopwatch.laps.append([0.0] * len(stopwatch.work))
-        return rehearsal.time(watcher, finish)
+        rehearsal.time(watcher, finish)
+        return rehearsal.time(None, finish)
 
     with rehearsal:
         rehearsal.run()
         rehearsal.run(watcher)
         rehearsal.require_compiled(started, watcher)
         rehearsal.run()
-        seconds = _median(lambda: rehearsal.time(None, finish))
-        _median(watched)
+        seconds = _median(in_turns)
+        # Before a library's threads are left spinning, since this measures the bandwidth.
+        sections = [stopwatch.section() for stopwatch in started if stopwatch.laps]
         rehearsal.run(plainly)
         rehearsal.snapshot.restore()
         plain_seconds = _median(lambda: rehearsal.time(plainly, finish))
-    sections = [stopwatch.section() for stopwatch in started if stopwatch.laps]
     return Profile(rehearsal.name, seconds, plain_seconds, sections, list(watcher.notes))
 
 

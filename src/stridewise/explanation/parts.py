@@ -20,7 +20,15 @@ from stridewise.schedule.tree import Walk
 
 _SCALAR_WALKS = {Walk.FIXED, Walk.STRIDED, Walk.INDEXED}
 _FOLD_NAMES = {"add": "sum", "mul": "product", "min": "min", "max": "max"}
-_PROMINENCE = {"contract": 1000, "reduce": 20, "scan": 20, "scatter": 20, "gather": 10, "place": 2}
+_PROMINENCE = {
+    "contract": 1000,
+    "reduce": 20,
+    "scan": 20,
+    "scatter": 20,
+    "gather": 10,
+    "check": 5,
+    "place": 2,
+}
 _MOST_NAMED_OPS, _LONG_NAME = 3, 32
 _DECORATION = re.compile(r"^_*(native_|foreach_)?|(_data|_no_training|_functional|_legit|_dense|_)+$")
 
@@ -66,8 +74,9 @@ class Explanation:
     @functools.cached_property
     def parts(self) -> list[Part]:
         parts, names, taken = [], dict[Hashable, str](), Counter[str]()
+        kept = {nest.node for step in self.compilation.plan.steps for nest in step.nests}
         for step, work in zip(self.compilation.plan.steps, self.compilation.steps, strict=True):
-            nodes = [work] if isinstance(work, Node) else self._fused_nodes(step)
+            nodes = [work] if isinstance(work, Node) else self._fused_nodes(step, kept)
             telling = list(filter(prominence, nodes)) or nodes  # A view may be shared with a far line.
             lines = tuple(sorted({Origin(*node.origin[:2]) for node in telling if node.origin}))
             likeness: Hashable
@@ -113,8 +122,18 @@ class Explanation:
         node = buffer.node
         if node.op == "argument":
             return str(self.labels[node.attr])
-        maker = self._makers.get(node.args[0] if node.op == "result" else key_of(buffer))
+        maker = self._maker(key_of(buffer))
         return f"{maker.name}'s result" if maker else "a new array"
+
+    def sources(self, part: Part) -> list[Part]:
+        """The parts whose results it reads."""
+        keys = part.work.args if isinstance(part.work, Node) else map(key_of, part.work.loads)
+        return [maker for key in keys if (maker := self._maker(key)) and maker is not part]
+
+    def _maker(self, key: Key) -> Part | None:
+        while isinstance(key, Node) and key.op in ("alias", "result"):
+            key = key.args[0]
+        return self._makers.get(key)
 
     def mechanism(self, launch: Launch, buffer: Buffer) -> str:
         walks, gpu = launch.loads[buffer], self.compilation.target.gpu
@@ -129,8 +148,9 @@ class Explanation:
             if buffer.node.op == "argument"
         }
 
-    def _fused_nodes(self, step: Step) -> list[Node]:
-        nodes, kept = {nest.node for nest in step.nests}, self.compilation.plan.cuts
+    @staticmethod
+    def _fused_nodes(step: Step, kept: set[Node]) -> list[Node]:
+        nodes = {nest.node for nest in step.nests}
         # A nest that only combines the shares of a reduction computes none of its operand.
         pending = [n.node for n in step.nests if not any(isinstance(axis, TaskAxis) for axis in n.axes)]
         while pending:
@@ -153,7 +173,7 @@ def ops_of(part: Part) -> tuple[str, ...]:
 
 def op_name(node: Node) -> str:
     """As the user's library calls it, if that is known."""
-    if node.origin and node.origin.op:
+    if node.origin and node.origin.op and node.op != "check":
         return _DECORATION.sub("", node.origin.op)
     if node.op in ("reduce", "scan"):
         return "cum" * (node.op == "scan") + _FOLD_NAMES[node.attr[0]]
@@ -169,7 +189,7 @@ def _name_for(nodes: Iterable[Node]) -> str:
     """The most prominent ops, in the order that they run. It is also the kernel's symbol."""
     weights = Counter[str]()
     for node in filter(prominence, nodes):
-        weights[op_name(node)] += prominence(node)
+        weights[op_name(node)] = max(weights[op_name(node)], prominence(node))
     chosen = [name for name, _ in weights.most_common(_MOST_NAMED_OPS)]
     while len(chosen) > 1 and len("_".join(chosen)) > _LONG_NAME:
         chosen.pop()

@@ -15,6 +15,7 @@ from stridewise.schedule.build import Launch
 
 LOG = logging.getLogger("stridewise")
 
+_MOST_DESCRIBED = 12
 _TEMPLATES = {
     "tile": "one pass over tiles",
     "rows": "row by row, each kept on chip between its passes",
@@ -38,21 +39,35 @@ class Report(str):
 
 
 def report(explanation: Explanation) -> Report:
-    lines = [heading(explanation)]
-    groups: dict[Hashable, list[Part]] = {}
+    """Repeats share an entry. Of many kernels, only those that do the most work are described in full."""
+    kernels: dict[Hashable, list[Part]] = {}
+    calls: dict[Hashable, list[Part]] = {}
     for part in explanation.parts:
-        key = part.likeness if isinstance(part.work, Launch) else (part.name, why_called(part))
-        groups.setdefault(key, []).append(part)
-    calls = []
-    for first, *others in groups.values():
-        where = places(line for part in (first, *others) for line in part.lines)
-        title = first.name + f" x{1 + len(others)}" * bool(others) + f" ({where})" * bool(where)
-        if isinstance(first.work, Launch):
-            lines += ["", f"{title} fuses {', '.join(ops_of(first))}"]
-            lines += [f"  {line}" for line in details(explanation, first)]
+        if isinstance(part.work, Launch):
+            kernels.setdefault(part.likeness, []).append(part)
         else:
-            calls.append(f"{title} {why_called(first)}")
-    return Report("\n".join(lines + [""] * bool(calls) + calls))
+            calls.setdefault((part.name, why_called(part)), []).append(part)
+    heaviest = sorted(kernels.values(), key=_weight, reverse=True)[:_MOST_DESCRIBED]
+    paragraphs, lighter = [[heading(explanation)]], []
+    for parts in kernels.values():
+        title = f"{_title(parts)} fuses {', '.join(ops_of(parts[0]))}"
+        if parts in heaviest:
+            paragraphs.append([title, *(f"  {line}" for line in details(explanation, parts[0]))])
+        else:
+            lighter.append(f"  {title}")
+    paragraphs.append(["The other kernels do less work:", *lighter] if lighter else [])
+    paragraphs.append([f"{_title(parts)} {why_called(parts[0])}" for parts in calls.values()])
+    return Report("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
+
+
+def _title(parts: list[Part]) -> str:
+    where = places(line for part in parts for line in part.lines)
+    return parts[0].name + f" x{len(parts)}" * (len(parts) > 1) + f" ({where})" * bool(where)
+
+
+def _weight(parts: list[Part]) -> int:
+    launches = [part.work for part in parts if isinstance(part.work, Launch)]
+    return sum(hint(launch.work) + hint(launch.traffic) for launch in launches)
 
 
 def log(explanation: Explanation) -> None:
@@ -65,7 +80,7 @@ def log(explanation: Explanation) -> None:
 
 def heading(explanation: Explanation) -> str:
     target, parts = explanation.compilation.target, explanation.parts
-    kinds = Counter(part.kind for part in parts if part.name not in _CHORES)
+    kinds = Counter(part.kind for part in parts if not is_chore(part))
     distinct = len({part.name for part in parts if part.kind == "kernel"})
     counts = [
         count(kinds["kernel"], "kernel") + f" ({distinct} distinct)" * (distinct < kinds["kernel"]),
@@ -74,6 +89,11 @@ def heading(explanation: Explanation) -> str:
     ]
     machine = f"{target.cpu} with {8 * target.vector_bytes}-bit vectors"
     return f"{explanation.name}: {', '.join(counts)}, for {machine}"
+
+
+def is_chore(part: Part) -> bool:
+    """Whether it is a call of Stridewise's own, which the user did not write."""
+    return part.kind != "kernel" and part.name in _CHORES
 
 
 def why_called(part: Part) -> str:
@@ -101,13 +121,13 @@ def details(explanation: Explanation, part: Part) -> Iterator[str]:
         ways = [walk.value for walk in walks]
         ways += [f"no TMA, as {launch.bulk_refusals[buffer]}"] if buffer in launch.bulk_refusals else []
         how = f"{explanation.mechanism(launch, buffer)} loads: {'; '.join(ways)}"
-        operands.setdefault(how, []).append(_shortened(explanation.label(buffer)))
+        operands.setdefault(how, []).append(shortened(explanation.label(buffer)))
     for how, labels in operands.items():
         yield f"reads {few(dict.fromkeys(labels), 4)} by {how}"
     yield from _refusals(explanation, part.step)
 
 
-def _shortened(label: str) -> str:
+def shortened(label: str) -> str:
     """A parameter deep in a model is known by the end of its path."""
     return label if label.count(".") < 3 else "..." + ".".join(label.split(".")[-2:])
 

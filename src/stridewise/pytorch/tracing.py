@@ -137,9 +137,10 @@ class TorchTracing(TorchFunctionMode):
         return torch.nn.Parameter if isinstance(value, torch.nn.Parameter) else torch.Tensor
 
     def rehome(self, result: Any, spec: TensorSpec) -> Any:
-        if min(spec.strides, default=0) < 0:
+        strides = [stride // result.itemsize for stride in spec.layout_at(result.shape).strides]
+        if min(strides, default=0) < 0:
             raise LayoutError(f"expected strides of 0 or more for a tensor, found {spec.strides}")
-        return result.new_empty_strided(spec.shape, spec.strides).copy_(result)
+        return result.new_empty_strided(result.shape, strides).copy_(result)
 
     def finish(self, results: Sequence[Any]) -> list[Output]:
         for slot, tensor in self.inputs.items():
