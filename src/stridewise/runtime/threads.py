@@ -8,10 +8,13 @@ pool busy runs its tasks itself.
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from pathlib import Path
 
 from stridewise.errors import StridewiseError
 from stridewise.ir.dtypes import I32, I64
 from stridewise.ir.kernel import Builder, Function, Operand, Value
+from stridewise.ir.sizes import ceil_div
 from stridewise.runtime.words import LINE, WORD, Words, routine
 
 SYMBOL = "stridewise_threads"
@@ -27,16 +30,44 @@ _OPEN, _GENERATION = (
 )  # The job word. Below these bits it counts the workers that have joined.
 _SPINS = 4000  # Around 100 microseconds.
 _WAKE_EVERY = 8
+_SYSTEM = Path("/")
 
 
-def thread_count() -> int:
-    setting = os.environ.get("STRIDEWISE_NUM_THREADS")
-    if not setting:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(cores or 1, MAX_THREADS)
-    if not setting.strip().isdecimal() or not 1 <= int(setting) <= MAX_THREADS:
-        raise StridewiseError(f"expected STRIDEWISE_NUM_THREADS from 1 to {MAX_THREADS}, found {setting!r}")
-    return int(setting)
+def thread_count(borrowed: bool = False) -> int:
+    """The most threads that a kernel uses. If they are `borrowed` from OpenMP, that has the last word."""
+    if setting := os.environ.get("STRIDEWISE_NUM_THREADS"):
+        if not setting.strip().isdecimal() or not 1 <= int(setting) <= MAX_THREADS:
+            raise StridewiseError(
+                f"expected STRIDEWISE_NUM_THREADS from 1 to {MAX_THREADS}, found {setting!r}"
+            )
+        return int(setting)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A list has a count for each level of nesting. Like OpenMP, ignore a setting that makes no sense.
+    openmp = "" if borrowed else os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(cores, MAX_THREADS, *_quotas(), (openmp.isdecimal() and int(openmp)) or cores)
+
+
+def _quotas() -> Iterator[int]:
+    """The cores' worth of time that each of the process's control groups allows, and each above those."""
+    for line in _text(_SYSTEM / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        mount, names = (
+            ("cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us")) if controllers else ("", ("cpu.max",))
+        )
+        for group in (Path(path), *Path(path).parents):  # In a container, the mount may start part way down.
+            folder = _SYSTEM / "sys/fs/cgroup" / mount / group.relative_to("/")
+            match " ".join(_text(folder / name) for name in names).split():
+                case [quota, period] if quota.isdecimal():  # With no limit, it is "max" or -1.
+                    yield ceil_div(int(quota), int(period))
+
+
+def _text(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
 
 
 def _record(b: Builder, thread: Operand) -> Words:
