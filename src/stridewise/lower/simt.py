@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager
 from stridewise.ir.dtypes import BOOL
 from stridewise.ir.kernel import Builder, Value, Variable
 from stridewise.lower import math
-from stridewise.lower.bulk import run_pipeline
+from stridewise.lower.bulk import await_phase, run_pipeline
 from stridewise.lower.folds import Accumulator
 from stridewise.lower.loops import Lowering, fold_block
 from stridewise.lower.memory import Span
@@ -160,9 +160,7 @@ class SimtLowering(Lowering):
         elif isinstance(statement, Await):
             for load in statement.first:
                 self.value(load)
-            with self.builder.loop():
-                operands = self.value(statement.barrier), self.value(statement.parity)
-                self.builder.stay(~self.builder.emit("barrier_passed", operands, BOOL))
+            await_phase(self.value(statement.barrier), self.value(statement.parity))
         elif isinstance(statement, Transpose):
             self._transpose(statement.element, *map(self.value, tree.operands(statement)[:6]))
         else:

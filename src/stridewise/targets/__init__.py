@@ -9,7 +9,7 @@ from typing import Literal
 from llvmlite import binding as llvm
 
 from stridewise.errors import StridewiseError
-from stridewise.ir.dtypes import DType
+from stridewise.ir.dtypes import BF16, F16, DType
 
 BUFFER_WORD = 4
 """A buffer's bounds are checked for each word of this many bytes, and a vector need only begin at a word."""
@@ -44,12 +44,23 @@ class Target:
     cheap_masks: bool = False  # A masked load or store of any element size costs what a plain one does.
     has_scalb: bool = False  # x * 2**n is one instruction.
     has_logb: bool = False  # So are taking a float's exponent and taking its significand.
+    rounds_bfloat16: bool = False  # So is a cast from float32 to bfloat16.
     permute_bytes: int = 0  # A table of up to this size is looked up in registers.
     gpu: Gpu | None = None
 
     @property
     def architecture(self) -> str:
         return self.triple.split("-")[0].replace("arm64", "aarch64")
+
+    @property
+    def has_pair_dots(self) -> bool:
+        """Whether one instruction adds two bfloat16 products to each lane, flushing subnormals."""
+        return self.vector_bytes == 64 and "+avx512bf16" in self.features
+
+    @property
+    def has_matrix_unit(self) -> bool:
+        """Whether a CPU has one, which its libraries use for 16-bit floats and our kernels do not."""
+        return "+amx-bf16" in self.features or self.architecture == "aarch64"
 
 
 def _avx2(name: str, triple: str, cpu: str, features: str) -> Target:
@@ -80,11 +91,12 @@ _FAMILIES = {  # Widest first: how to describe it, its architecture, a baseline 
     "avx2": (_avx2, "x86_64", "x86-64-v3", ("avx2", "fma", "f16c", "bmi2")),
     "neon": (_neon, "aarch64", "generic", ()),
 }
+_nvidia = functools.partial(Gpu, matrix_dtypes=(F16, BF16))
 GPUS = {
-    "sm_80": Gpu(99 << 10, False, 1),  # Its code also runs on 8.6 and 8.9, which have no more shared memory.
-    "sm_90a": Gpu(227 << 10, True, 8, has_warpgroups=True),
-    "sm_100": Gpu(227 << 10, True, 8),
-    "sm_120": Gpu(99 << 10, True, 8),
+    "sm_80": _nvidia(99 << 10, False, 1),  # It also runs on 8.6 and 8.9, which have no more shared memory.
+    "sm_90a": _nvidia(227 << 10, True, 8, has_warpgroups=True),
+    "sm_100": _nvidia(227 << 10, True, 8),
+    "sm_120": _nvidia(99 << 10, True, 8),
     "gfx942": Gpu(64 << 10, False, 1, warp=64, buffer_flags=0x0002_7000, api="HIP"),
     "gfx1100": Gpu(64 << 10, False, 1, warp=32, buffer_flags=0x3102_7000, api="HIP"),
 }
@@ -118,7 +130,7 @@ def lookup(name: str) -> Target:
     if gpu := GPUS.get(name):
         if gpu.api == "HIP":
             return Target(name, "amdgcn-amd-amdhsa", name, f"+wavefrontsize{gpu.warp}", 16, 32, gpu=gpu)
-        return Target(name, "nvptx64-nvidia-cuda", name, "+ptx87", 16, 32, gpu=gpu)
+        return Target(name, "nvptx64-nvidia-cuda", name, "+ptx87", 16, 32, rounds_bfloat16=True, gpu=gpu)
     if name != "cpu":
         describe, architecture, cpu, _ = _FAMILIES[name]
         triple = llvm.get_process_triple() if runs_here(name) else f"{architecture}-unknown-linux-gnu"

@@ -20,7 +20,8 @@ def cast(x: Value, dtype: DType) -> Value:
     if x.dtype.is_half:
         return cast((unsigned(x).cast(U32) << 16).bitcast(F32) if x.dtype is BF16 else x.cast(F32), dtype)
     if dtype is BF16:
-        return _to_bfloat16(_rounded_to_odd(x))
+        x = _rounded_to_odd(x)
+        return x.cast(BF16) if x.builder.target.rounds_bfloat16 else _to_bfloat16(x)
     if dtype is F16:  # An integer that float32 has to round overflows float16 either way.
         return (_rounded_to_odd(x) if x.dtype.is_float else x.cast(F32)).cast(F16)
     if x.dtype.is_float and not dtype.is_float and dtype is not BOOL:
