@@ -12,7 +12,7 @@ from pathlib import Path
 from stridewise.errors import DeviceError
 
 
-def _find() -> str:
+def find() -> str:
     rocm = os.path.join(os.environ.get("ROCM_PATH") or "/opt/rocm", "llvm", "bin")
     if linker := shutil.which("ld.lld", path=rocm) or shutil.which("ld.lld"):
         return linker
@@ -23,7 +23,7 @@ def _find() -> str:
 
 
 def link(code: bytes) -> bytes:
-    linker = _find()
+    linker = find()
     with tempfile.TemporaryDirectory(prefix="stridewise-") as folder:
         source, linked = Path(folder, "kernel.o"), Path(folder, "kernel.hsaco")
         source.write_bytes(code)

@@ -50,6 +50,25 @@ def _api() -> Any:
     return api
 
 
+def describe() -> list[str]:
+    """A line on the driver, and one on each device. It makes no context."""
+    lines = [f"driver for CUDA {_spelled(_call('cuDriverGetVersion'))}"]
+    for ordinal in range(_call("cuDeviceGetCount")):
+        device = _call("cuDeviceGet", ordinal)
+        name = _call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
+        lines.append(f"cuda:{ordinal} {name}, compute capability {'.'.join(map(str, _capability(device)))}")
+    return lines
+
+
+def _attribute(device: Any, name: str) -> int:
+    attribute = getattr(_api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(_call("cuDeviceGetAttribute", attribute, device))
+
+
+def _capability(device: Any) -> tuple[int, ...]:
+    return tuple(_attribute(device, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+
+
 def _spelled(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
@@ -79,16 +98,12 @@ class CudaDriver(HardwareDriver):
     def __init__(self, ordinal: int) -> None:
         super().__init__()
         self._name, self._device = f"cuda:{ordinal}", _call("cuDeviceGet", ordinal)
-        self._capability = tuple(self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self._capability = _capability(self._device)
         self.target = targets.for_compute_capability(*self._capability)  # The name of the best for it.
-        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.multiprocessors = _attribute(self._device, "MULTIPROCESSOR_COUNT")
         self._context = _call("cuDevicePrimaryCtxRetain", self._device)
         self.context = int(self._context)
         self.entries = Entries(**{entry: _address_of(symbol) for entry, symbol in _SYMBOLS.items()})
-
-    def _attribute(self, name: str) -> int:
-        attribute = getattr(_api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(_call("cuDeviceGetAttribute", attribute, self._device))
 
     @contextlib.contextmanager
     def _setting_up(self) -> Iterator[None]:
@@ -119,7 +134,7 @@ class CudaDriver(HardwareDriver):
         """More than 48 KB has to be asked for. Only what a launch takes counts against occupancy."""
         names = _api().CUfunction_attribute
         static = _call("cuFuncGetAttribute", names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
-        dynamic = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
+        dynamic = _attribute(self._device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
         _call("cuFuncSetAttribute", function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)
 
     def _mapped_page(self) -> tuple[int, int]:
