@@ -12,6 +12,10 @@ from stridewise.runtime.arrays import Arrays, GpuArrays
 from stridewise.runtime.linker import Linker
 
 
+def _choices(api: str) -> str:
+    return " or ".join(f'target="{name}"' for name, gpu in targets.GPUS.items() if gpu.api == api)
+
+
 @dataclass(frozen=True)
 class Placement:
     target: targets.Target
@@ -23,6 +27,11 @@ class Placement:
         """It touches a driver only to ask what GPU holds the arrays."""
         name = options.target or "cpu"
         if isinstance(arrays, GpuArrays) and not options.target:
+            if arrays.hip_library:
+                raise DeviceError(
+                    "expected a target for arrays on an AMD GPU, found none. That back end has never run on "
+                    f"hardware, so it is used only when asked for: pass {_choices('HIP')}."
+                )
             from stridewise.runtime.gpu import cuda
 
             name = cuda.driver(arrays.ordinal).target
@@ -38,8 +47,14 @@ class Placement:
         """Why the program can't run, if it can't."""
         name, on_gpu = self.target.name, self.target.gpu is not None
         if isinstance(self.arrays, GpuArrays):
-            if on_gpu and not self.emulate:
-                return None
+            api = "HIP" if self.arrays.hip_library else "CUDA"
+            if self.target.gpu and not self.emulate:
+                if self.target.gpu.api == api:
+                    return None
+                return (
+                    f'target "{name}" expects arrays on a {self.target.gpu.api} device, found them on a '
+                    f"{api} device. Pass {_choices(api)}."
+                )
             option = "emulate=True" if self.emulate else f'target "{name}"'
             return (
                 f"{option} expects arrays in host memory, found them on cuda:{self.arrays.ordinal}. "
@@ -47,8 +62,8 @@ class Placement:
             )
         if on_gpu and not self.emulate:
             return (
-                f'target "{name}" expects arrays on a GPU, found them in host memory. Pass CUDA tensors or '
-                "CuPy arrays, or use emulate=True."
+                f'target "{name}" expects arrays on a GPU, found them in host memory. Pass tensors or CuPy '
+                "arrays that are on one, or use emulate=True."
             )
         if on_gpu or targets.runs_here(name):
             return None
@@ -62,7 +77,9 @@ class Placement:
 
             return EmulatedLinker(self.target, self.arrays, graph)
         if isinstance(self.arrays, GpuArrays):
-            from stridewise.runtime.gpu import cuda, linker
+            from stridewise.runtime.gpu import cuda, hip, linker
 
-            return linker.GpuLinker(self.target, self.arrays, graph, cuda.driver(self.arrays.ordinal))
+            library, ordinal = self.arrays.hip_library, self.arrays.ordinal
+            driver = hip.driver(library, ordinal) if library else cuda.driver(ordinal)
+            return linker.GpuLinker(self.target, self.arrays, graph, driver)
         return Linker(self.target, self.arrays, graph.symbols)

@@ -18,6 +18,8 @@ class CupyArrays(GpuArrays):
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal, self._cupy = ordinal, sys.modules["cupy"]
+        if (bindings := sys.modules.get("cupy_backends.cuda.api.runtime")) and bindings.is_hip:
+            self.hip_library = bindings.__file__
 
     @property
     def signature(self) -> Callable[..., Any]:
