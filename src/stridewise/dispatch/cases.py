@@ -74,8 +74,11 @@ class Case:
         """The entry that `explain`, `profile` or `check` wants, if one of them is watching."""
         if not (watcher := watch.current()):
             return self.entry
+        if not watcher.probe and self._has_function:
+            return lambda args, kwargs: PLAIN
         if not watcher.probe:
-            return (lambda args, kwargs: PLAIN) if self._has_function else self.entry
+            watcher.notes[f"{self._name} was loaded from a file, so it has no plain function"] = None
+            return self.entry
         same = self._name, self.trace, self._arity, self._options, self._has_function
         return watcher.double(self, lambda: Case(*same, watcher.probe)).entry
 

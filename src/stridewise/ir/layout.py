@@ -103,7 +103,7 @@ class TensorSpec:
 
     shape: Extents
     dtype: str
-    strides: tuple[Any, ...]
+    strides: Extents
     order: tuple[int, ...] = field(repr=False)  # Empty unless a stride is None.
 
     def __init__(

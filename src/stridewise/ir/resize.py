@@ -42,28 +42,29 @@ def resized(
     nodes: dict[Node, Node] = {}
     for node in reachable([*outputs, *graph.effects]):
         copy.epoch, copy.origin = node.epoch, node.origin
-        attr = callee(node.attr) if node.op == "call" else _substituted(node.attr, bound)
+        attr = callee(node.attr) if node.op == "call" else substituted(node.attr, bound)
         nodes[node] = _rebuilt(copy, node, bound(node.shape), [nodes[arg] for arg in node.args], attr)
     copy.epoch, copy.origin = graph.epoch, None
     copy.tangled = {nodes[node] for node in graph.tangled if node in nodes}
     return copy, [nodes[node] for node in outputs]
 
 
-def _substituted(value: Any, bound: Binding) -> Any:
+def substituted(value: Any, bound: Binding) -> Any:
+    """A node's shape or attribute, at the bound sizes."""
     kind = type(value)
     if kind is Index:
-        atoms = [_substituted(atom, bound) for atom in value.terms]
+        atoms = [substituted(atom, bound) for atom in value.terms]
         return dot(atoms, map(bound, value.terms.values()), bound(value.constant))
     if kind is Position:
         return Index.of(Position(value.number, bound(value.extent)))
     if kind is Quotient:
-        return _substituted(value.numerator, bound) // bound(value.divisor)
+        return substituted(value.numerator, bound) // bound(value.divisor)
     if kind is Layout:
         return replace(
             value, shape=bound(value.shape), strides=bound(value.strides), offset=bound(value.offset)
         )
     if isinstance(value, tuple):
-        items = [_substituted(item, bound) for item in value]
+        items = [substituted(item, bound) for item in value]
         return tuple(items) if kind is tuple else kind(*items)
     return bound(value)
 
