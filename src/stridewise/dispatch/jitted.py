@@ -13,6 +13,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from stridewise.dispatch.entry import MISS, PLAIN, Entry, Form, compiled_entry, plain_entry, traps_errors
 from stridewise.dispatch.libraries import is_cupy, is_foreign, is_tensor, trace_arrays
+from stridewise.dispatch.pickling import PicklesAsFunction
 from stridewise.errors import FallbackWarning, StridewiseError, Untraceable
 from stridewise.explanation import text, watch
 from stridewise.explanation.causes import Assumptions
@@ -39,7 +40,7 @@ MAX_VARIANTS = 32
 _MAX_NOTES = 5
 
 
-class Jitted(Wrapper, Generic[P, R]):
+class Jitted(Wrapper, PicklesAsFunction, Generic[P, R]):
     """A function that compiles on its first call with each kind of arguments."""
 
     def __init__(
@@ -54,6 +55,7 @@ class Jitted(Wrapper, Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self.function = function.function if isinstance(function, Jitted) else function
         self.options, self._outputs, self._products = options, outputs, products or Products.of(options)
+        self.made_from(self.function, options, outputs, products)
         self._variants: OrderedDict[Any, tuple[Entry, ...]] = OrderedDict()
         self._history = History()
         self._warned = False
@@ -112,16 +114,6 @@ class Jitted(Wrapper, Generic[P, R]):
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
-
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        """By name where that finds this object, as for a decorated function; otherwise by its parts."""
-        name = getattr(self, "__qualname__", "")
-        found: Any = sys.modules.get(self.__module__)
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        return (
-            name if found is self else (Jitted, (self.function, self.options, self._outputs, self._products))
-        )
 
     def __repr__(self) -> str:
         return f"stridewise.jit({self.function!r})"

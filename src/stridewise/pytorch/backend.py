@@ -119,25 +119,21 @@ def _own_cache(options: Options, enabled: bool) -> Iterator[None]:
     """Keep AOTAutograd's cache entries in our directory, under keys that no other backend would use."""
     tag = f"{torch.compiler.config.cache_key_tag} stridewise {_front_end_identity()} {options}"
     outer = os.environ.get(_CACHE_VARIABLE)
-    try:
-        (disk.directory() / "torch").mkdir(parents=True, exist_ok=True)
-        writable = os.access(disk.directory() / "torch", os.W_OK)
-    except OSError:
-        writable = False
-    settings = {
-        "enable_autograd_cache": enabled and writable,
-        "bundled_autograd_cache": True,
-        "force_non_lazy_backward_lowering": True,  # Recording is cheap, and an entry needs both graphs.
-    }
-    try:
-        if writable:
-            os.environ[_CACHE_VARIABLE] = str(disk.directory() / "torch")
-        with aot_config.patch(settings), torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
-            yield
-    finally:
-        os.environ.pop(_CACHE_VARIABLE, None)
-        if outer is not None:
-            os.environ[_CACHE_VARIABLE] = outer
+    with disk.graphs_folder() as folder:
+        settings = {
+            "enable_autograd_cache": enabled and folder is not None,
+            "bundled_autograd_cache": True,
+            "force_non_lazy_backward_lowering": True,  # Recording is cheap, and an entry needs both graphs.
+        }
+        try:
+            if folder:
+                os.environ[_CACHE_VARIABLE] = str(folder)
+            with aot_config.patch(settings), torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+                yield
+        finally:
+            os.environ.pop(_CACHE_VARIABLE, None)
+            if outer is not None:
+                os.environ[_CACHE_VARIABLE] = outer
 
 
 @functools.cache
