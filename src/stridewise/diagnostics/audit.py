@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import copy
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from stridewise.diagnostics import memory
 from stridewise.diagnostics.differences import Difference, first_difference
 from stridewise.diagnostics.rounding import Noisy
-from stridewise.diagnostics.work import at_call
+from stridewise.diagnostics.work import binding
 from stridewise.dispatch.libraries import is_tensor
 from stridewise.explanation.parts import Explanation, Part
 from stridewise.ir.dtypes import F64
 from stridewise.ir.graph import Node
-from stridewise.ir.index import Index, Position, Quotient, dot
 from stridewise.ir.interpret import Array
 from stridewise.ir.layout import Layout
-from stridewise.ir.sizes import is_static
+from stridewise.ir.resize import substituted
+from stridewise.ir.sizes import Binding
 from stridewise.runtime.probe import Probe
 from stridewise.runtime.segments import Key, key_of
 
@@ -51,7 +50,7 @@ class Audit(Probe):
         self._findings.programs[self._explanation] = None
         self._inputs, self._epoch = inputs, -1
         self._known: dict[Node, Any] = {}  # What earlier steps really gave.
-        self._size = functools.cache(lambda size: at_call(self._graph.symbols, inputs, (size,))[0])
+        self._sizes = binding(self._graph.symbols, inputs)
 
     def step(self, number: int) -> AbstractContextManager[Any]:
         """An epoch's reads see the arguments as they are before any of its kernels."""
@@ -81,10 +80,14 @@ class Audit(Probe):
         for node in dict.fromkeys(nest.node for nest in part.step.nests if nest.target):
             if self._makers[node][-1] is part:
                 if node.op in ("buffer", "write"):
-                    yield node, node.args[1] if node.op == "write" else node, _concrete(node.attr, self._size)
+                    yield (
+                        node,
+                        node.args[1] if node.op == "write" else node,
+                        substituted(node.attr, self._sizes),
+                    )
                 else:
                     buffer, layout = self._plan.homes[node]
-                    yield node, key_of(buffer), _concrete(layout, self._size)
+                    yield node, key_of(buffer), substituted(layout, self._sizes)
 
     def _check(self, homes: dict[Node, tuple[Any, Layout]]) -> dict[Node, Array]:
         reference, findings = self._reference(), self._findings
@@ -117,42 +120,24 @@ class Audit(Probe):
     def _reference(self, **errors: Any) -> _Reference:
         reference = _Reference(self._inputs, **errors)
         reference.values |= self._known
-        reference.size = self._size
+        reference.sizes = self._sizes
         return reference
 
 
 class _Reference(Noisy):
     """It reads the program's real arrays, at the sizes of one call."""
 
-    size: Callable[[int], int]
+    sizes: Binding
 
-    def stored(self, homes: Sequence[Node] | dict[Node, Any]) -> dict[Node, Array]:
+    def stored(self, homes: Iterable[Node]) -> dict[Node, Array]:
         return {node: self.value(node.args[0] if node.op in ("buffer", "write") else node) for node in homes}
 
     def concrete(self, node: Node) -> Node:
         node = copy.copy(node)
-        node.shape, node.attr = _concrete((node.shape, node.attr), self.size)
+        node.shape, node.attr = substituted((node.shape, node.attr), self.sizes)
         return node
 
     def _evaluate(self, node: Node, *args: Any) -> Any:
         if node.op == "read":
-            return memory.read(args[0], _concrete(node.attr, self.size))
+            return memory.read(args[0], substituted(node.attr, self.sizes))
         return super()._evaluate(node, *args)
-
-
-def _concrete(value: Any, size: Callable[[int], int]) -> Any:
-    """A node's shape or attribute, with a number for each symbolic size."""
-    of = functools.partial(_concrete, size=size)
-    match value:
-        case tuple():
-            items = tuple(map(of, value))
-            return type(value)(*items) if hasattr(value, "_fields") else items
-        case Layout():
-            return replace(value, shape=of(value.shape), strides=of(value.strides), offset=of(value.offset))
-        case Index():
-            return dot(map(of, value.terms), map(of, value.terms.values()), of(value.constant))
-        case Position():
-            return Index.of(Position(value.number, of(value.extent)))
-        case Quotient():
-            return of(value.numerator) // of(value.divisor)
-    return value if is_static(value) else size(value)

@@ -13,11 +13,12 @@ from stridewise.diagnostics.audit import Audit, Findings
 from stridewise.diagnostics.differences import Difference, first_difference, float_limits
 from stridewise.diagnostics.memory import copy_to_host
 from stridewise.diagnostics.rehearsal import Rehearsal
-from stridewise.dispatch.libraries import is_foreign, is_tensor
+from stridewise.dispatch.libraries import is_array, is_plain_array, is_tensor, layout_of
 from stridewise.errors import StridewiseError
 from stridewise.explanation.parts import Explanation, Part
 from stridewise.explanation.text import count, places
 from stridewise.explanation.watch import Watcher
+from stridewise.frontend.numpy.geometry import significant_strides
 from stridewise.ir.interpret import Array
 
 _DRAWS = 24
@@ -65,11 +66,13 @@ def compare(rehearsal: Rehearsal) -> Verdict:
         if any(part.name == "_seed" for program in findings.programs for part in program.parts):
             why = "compiled dropout draws other masks. Check in eval mode too"
             return Verdict(True, f"{rehearsal.name}: {kernels}. The results were not compared, as {why}.")
-        compiled, plain = _Outcome(rehearsal, None), _Outcome(rehearsal, Watcher(None))
+        compiled, plain = _Outcome(rehearsal, None), _Outcome(rehearsal, plainly := Watcher(None))
+        _require_repeatable(rehearsal, plain)
         if problem := _difference(rehearsal, compiled, plain, _noisy_runs(rehearsal, auditor, findings)):
-            _require_repeatable(rehearsal, plain)
             text = f"{rehearsal.name} differs from the plain function: {problem}."
             return Verdict(False, f"{text}\n{kernels}, so the trace is at fault.")
+    if plainly.notes:
+        return Verdict(True, "\n".join([f"{rehearsal.name}: {kernels}.", *plainly.notes]))
     notes = [note for note in auditor.notes if "ran uncompiled" in note]
     summary = (
         f"{rehearsal.name} agrees with the plain function in {count(len(plain.arrays), 'array')}; {kernels}."
@@ -132,18 +135,15 @@ def _flatten(label: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _is_numeric(value: Any) -> bool:
-    return is_foreign(value) or isinstance(value, (np.ndarray, np.generic, int, float, complex))
+    return is_array(value) or isinstance(value, (np.generic, int, float, complex))
 
 
 def _form(value: Any) -> str:
     kind = type(value).__name__
-    if not isinstance(value, np.ndarray) and not is_foreign(value):
+    if not is_plain_array(value):
         return repr(value) if isinstance(value, (str, bytes)) else kind
-    form, shape = f"{kind} of {value.dtype}, shape {tuple(value.shape)}", value.shape
-    if 0 in shape or str(getattr(value, "layout", "strided")).rpartition(".")[2] != "strided":
-        return form
-    strides = value.stride() if is_tensor(value) else value.strides
-    return f"{form}, strides {tuple(stride * (n > 1) for n, stride in zip(shape, strides, strict=True))}"
+    layout = layout_of(value)
+    return f"{kind} of {layout.dtype}, shape {layout.shape}, byte strides {significant_strides(layout)}"
 
 
 def _floor(array: Array) -> float:

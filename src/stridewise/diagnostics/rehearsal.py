@@ -13,7 +13,8 @@ from stridewise.dispatch.libraries import is_tensor
 from stridewise.errors import StridewiseError
 from stridewise.explanation.parts import name_of
 from stridewise.explanation.watch import Watcher
-from stridewise.frontend.capture.trees import leaves, map_leaves
+from stridewise.frontend.capture.trees import leaves, replace_leaves
+from stridewise.program import Program
 
 
 class Rehearsal:
@@ -24,7 +25,11 @@ class Rehearsal:
             raise StridewiseError(
                 f"expected a function and then its arguments, found {type(function).__name__}"
             )
-        self.name = name_of(getattr(function, "_orig_mod", function))
+        self.name = (
+            function._name
+            if isinstance(function, Program)
+            else name_of(getattr(function, "_orig_mod", function))
+        )
         self._function, self._args, self._kwargs = function, args, kwargs
 
     def __enter__(self) -> Rehearsal:
@@ -84,8 +89,5 @@ def _without_history(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any
         if is_tensor(x) and x.grad_fn
     }
 
-    def replaced(tree: Any) -> Any:
-        has_some = any(id(leaf) in fresh for leaf in leaves(tree))
-        return map_leaves(lambda leaf: fresh.get(id(leaf), leaf), tree) if has_some else tree
-
-    return ([*map(replaced, args)], {k: replaced(x) for k, x in kwargs.items()}) if fresh else (args, kwargs)
+    new = replace_leaves([*args, *kwargs.values()], lambda x: id(x) in fresh, lambda x: fresh[id(x)])
+    return new[: len(args)], dict(zip(kwargs, new[len(args) :], strict=True))

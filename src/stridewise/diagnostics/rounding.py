@@ -23,6 +23,7 @@ from stridewise.ir.ops import OPS
 _ARITHMETIC = {"add", "sub", "mul", "div", "sqrt"}
 _EXACT = "neg abs min max floor ceil trunc rint copysign select floordiv mod fmod ldexp nextafter"
 _TRANSCENDENTAL = OPS.keys() - _ARITHMETIC - set(_EXACT.split())
+_UFUNCS: dict[str, Any] = {"add": np.add, "mul": np.multiply}  # The folds whose order matters.
 # In units of a type's epsilon, which is one or two ULP.
 _FUNCTION_ERROR, _SUM_ERROR = 2, 16
 
@@ -90,7 +91,7 @@ class Noisy(Interpreter):
 
     def _fold(self, node: Node, args: Sequence[Array]) -> tuple[Array, Array] | None:
         combiner = node.attr if node.op == "scatter" else node.attr[0]
-        if combiner not in ("add", "mul"):
+        if combiner not in _UFUNCS:
             return None
         count = args[0].size // node.size if node.op in ("reduce", "contract") else max(node.shape, default=1)
         limits, value = float_limits(node.dtype.numpy), self._widely(node, args)
@@ -106,7 +107,10 @@ class Noisy(Interpreter):
         if node.op in ("scan", "scatter"):
             error = error + distance(super()._evaluate(node, *args), value)
         elif node.op == "reduce" and self._naive:
-            in_order = OPS[combiner].reference.accumulate(_rows(node, args[0]), -1)[..., -1]  # type: ignore[attr-defined]
+            operand = node.args[0]  # NumPy may add 16-bit floats as they are.
+            halves = operand.op == "cast" and operand.args[0].dtype.is_half and not self._each_op
+            rows = _rows(node, args[0]).astype((operand.args[0] if halves else operand).dtype.numpy)
+            in_order = _UFUNCS[combiner].accumulate(rows, -1)[..., -1]
             error = error + distance(in_order, value)
         return value, error
 
@@ -127,7 +131,7 @@ class Noisy(Interpreter):
             first(x.astype(float)) if n.dtype.is_float else x for n, x in zip(node.args, args, strict=True)
         ]
         if node.op == "reduce":
-            return np.asarray(OPS[node.attr[0]].reference.reduce(_rows(node, wide[0]), -1))  # type: ignore[attr-defined]
+            return np.asarray(_UFUNCS[node.attr[0]].reduce(_rows(node, wide[0]), -1))
         node = copy.copy(node)
         node.dtype = F64
         return np.asarray(super()._evaluate(node, *wide))

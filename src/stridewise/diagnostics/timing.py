@@ -16,7 +16,6 @@ from stridewise.explanation.parts import Explanation
 from stridewise.explanation.watch import Watcher
 from stridewise.runtime.probe import Probe
 from stridewise.runtime.segments import Key
-from stridewise.schedule.build import Launch
 
 _BUDGET = 0.5  # Seconds, for the compiled call and again for the plain one.
 _FEWEST_RUNS, _MOST_RUNS = 3, 200
@@ -39,15 +38,13 @@ class _Stopwatch(Probe):
     def begin(self, *inputs: Any) -> None:
         if not self.laps:
             self._started[self] = None
-            kernels = {k: p for k, p in enumerate(self.explanation.parts) if isinstance(p.work, Launch)}
-            amounts = tuple(tuple(work.of_kernel(part)) for part in kernels.values())
-            amounts = work.at_call(self.explanation.compilation.graph.symbols, inputs, amounts)
-            for number, amount in zip(kernels, amounts, strict=True):
-                self.work[number].append(work.Work(*amount))
+            self._sizes = work.binding(self.explanation.compilation.graph.symbols, inputs)
 
     def saw(self, number: int, values: dict[Key, Any]) -> None:
-        if not self.laps and not isinstance((part := self.explanation.parts[number]).work, Launch):
-            self.work[number].append(work.of_call(part, values))
+        if not self.laps:
+            part = self.explanation.parts[number]
+            done = work.of_kernel(part, self._sizes) if part.kind == "kernel" else work.of_call(part, values)
+            self.work[number].append(done)
 
     def step(self, number: int) -> _Stopwatch:
         self._number = number
@@ -104,7 +101,7 @@ def measure(rehearsal: Rehearsal) -> Profile:
         rehearsal.run(plainly)
         rehearsal.snapshot.restore()
         plain_seconds = _median(lambda: rehearsal.time(plainly, finish))
-    return Profile(rehearsal.name, seconds, plain_seconds, sections, list(watcher.notes))
+    return Profile(rehearsal.name, seconds, plain_seconds, sections, [*watcher.notes, *plainly.notes])
 
 
 def _median(run: Callable[[], float]) -> float:

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.dispatch.libraries import is_cupy, is_tensor
+from stridewise.dispatch.libraries import is_plain_array, layout_of
 from stridewise.explanation.parts import Part
 from stridewise.fusion.nest import volume
 from stridewise.ir.ops import OPS
-from stridewise.ir.sizes import Symbols, is_static
+from stridewise.ir.sizes import Binding, Symbols
 from stridewise.runtime.segments import Key
 from stridewise.schedule.build import Launch
 
@@ -31,20 +31,20 @@ class Work(NamedTuple):
     operations: int  # Zero where that is not known.
 
 
-def of_kernel(part: Part) -> Work:
-    """Its sizes may be symbolic. A function such as `exp` counts as the instructions that it takes."""
+def of_kernel(part: Part, sizes: Binding) -> Work:
+    """A function such as `exp` counts as the instructions that it takes."""
     assert isinstance(part.work, Launch)
     operations = sum(
         volume(nest.axes) * (bool(nest.combiner) + sum(OPS[t.op].cost for t in nest.terms if t.op in OPS))
         for nest in part.step.nests
     )
-    return Work(part.work.traffic, operations)
+    return Work(sizes(part.work.traffic), sizes(operations))
 
 
 def of_call(part: Part, values: dict[Key, Any]) -> Work:
     """A call is taken to read each operand once and write each result once, unless it returns an operand."""
     assert not isinstance(part.work, Launch)
-    arrays = {key: x for key, x in values.items() if is_tensor(x) or is_cupy(x) or hasattr(x, "strides")}
+    arrays = {key: x for key, x in values.items() if is_plain_array(x)}
     operands = [arrays[key] for key in part.work.args if key in arrays]
     results = [x for key, x in arrays.items() if key not in part.work.args]
     if any(result is operand for result in results for operand in operands):
@@ -60,14 +60,11 @@ def of_call(part: Part, values: dict[Key, Any]) -> Work:
 
 
 def _distinct_bytes(x: Any) -> int:
-    if is_tensor(x) and str(x.layout) != "torch.strided":
-        return 0
-    strides = x.stride() if is_tensor(x) else x.strides
-    return int(x.dtype.itemsize * math.prod(n for n, stride in zip(x.shape, strides, strict=True) if stride))
+    dtype, shape, strides, *_ = layout_of(x)
+    return dtype.itemsize * math.prod(n for n, stride in zip(shape, strides, strict=True) if stride)
 
 
-def at_call(symbols: Symbols | None, inputs: Sequence[Any], values: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Numbers, or plain tuples of them, at the sizes that these inputs give the symbols."""
-    if not symbols or is_static(values):
-        return values
-    return symbols.evaluator(values)(*(inputs[slot] for slot in symbols.slots.values()))
+def binding(symbols: Symbols | None, inputs: Sequence[Any]) -> Binding:
+    """The sizes of the call that has these inputs."""
+    symbols = symbols or Symbols()
+    return Binding(symbols, {name: inputs[slot] for name, slot in symbols.slots.items()})

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
+from stridewise.fusion.cuts import MEMORY
 from stridewise.fusion.nest import Buffer, TaskAxis
 from stridewise.fusion.plan import Step
 from stridewise.ir.graph import Node, Origin
@@ -113,27 +114,21 @@ class Explanation:
         """The part of each call, and the last that stores to each array or temporary."""
         makers: dict[Key, Part] = {}
         for part in self.parts:
-            stored = [key_of(nest.target.buffer) for nest in part.step.nests if nest.target]
+            stored = [key_of(n.target.buffer) for n in part.step.nests if n.target and not n.writes_argument]
             makers |= dict.fromkeys([part.work] if isinstance(part.work, Node) else stored, part)
         return makers
 
     def label(self, buffer: Buffer) -> str:
         """What to call an argument, or whatever a part has made."""
-        node = buffer.node
-        if node.op == "argument":
-            return str(self.labels[node.attr])
-        maker = self._maker(key_of(buffer))
-        return f"{maker.name}'s result" if maker else "a new array"
+        key = _root(key_of(buffer))
+        if isinstance(key, Node) and key.op == "argument":
+            return str(self.labels[key.attr])
+        return f"{self._makers[key].name}'s result" if key in self._makers else "a new array"
 
     def sources(self, part: Part) -> list[Part]:
         """The parts whose results it reads."""
         keys = part.work.args if isinstance(part.work, Node) else map(key_of, part.work.loads)
-        return [maker for key in keys if (maker := self._maker(key)) and maker is not part]
-
-    def _maker(self, key: Key) -> Part | None:
-        while isinstance(key, Node) and key.op in ("alias", "result"):
-            key = key.args[0]
-        return self._makers.get(key)
+        return [maker for key in keys if (maker := self._makers.get(_root(key))) and maker is not part]
 
     def mechanism(self, launch: Launch, buffer: Buffer) -> str:
         walks, gpu = launch.loads[buffer], self.compilation.target.gpu
@@ -160,6 +155,16 @@ class Explanation:
                     pending.append(arg)
         working = [node for node in nodes if node.op not in ("buffer", "write", "constant", "scalar")]
         return sorted(working or nodes, key=lambda node: node.id)
+
+
+def _root(key: Key) -> Key:
+    """The argument, array or call behind views and checks of layouts."""
+    while isinstance(key, Node) and key.op in ("alias", "result"):
+        source = key.args[0]
+        if key.op == "result" and source.attr.name in ("conform", "conform_all"):
+            source = [arg for arg in source.args if arg.op in MEMORY][key.attr]
+        key = source
+    return key
 
 
 def name_of(function: object) -> str:

@@ -53,6 +53,10 @@ class _Function(torch.nn.Module):
         unwrapped: dict[str, Any] = {"__call__": _orig_module_call, "__getattr__": _orig_module_getattr}
         with (
             mock.patch.multiple(torch.nn.Module, **unwrapped),
+            fx.traceback.preserve_node_meta(),
+            torch.autograd.set_detect_anomaly(
+                True, check_nan=False
+            ),  # Gives backward ops the forward's lines.
             TorchTracing(lambda k, _: tensors[k]) as library,
         ):
             self.trace(library)

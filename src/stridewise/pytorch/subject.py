@@ -54,7 +54,7 @@ def sources_of(module: fx.GraphModule) -> list[int | str]:
         if isinstance(description := node.meta.get("desc"), PlainAOTInput)
         else "a gradient"
         if node.name.startswith("tangents")
-        else f"the saved {node.name}"
+        else "a saved tensor"
         for node in module.graph.find_nodes(op="placeholder")
     ]
 

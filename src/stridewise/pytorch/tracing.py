@@ -78,6 +78,9 @@ class TorchTracing(TorchFunctionMode):
         args, kwargs = map_leaves(_concrete, (tuple(args), kwargs or {}))
         if any(isinstance(leaf, torch.Generator) for leaf in leaves(kwargs)):
             raise Untraceable("it draws from a generator of its own")
+        self.session.mark_line()
+        if line := self.session.graph.origin:
+            torch.fx.traceback.set_stack_trace([f'File "{line.file}", line {line.line}'])
         return function(*args, **kwargs)
 
     @staticmethod

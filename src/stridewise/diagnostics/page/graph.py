@@ -77,7 +77,7 @@ def _arrows(
     explanation: Explanation, part: Part, spans: dict[Part, tuple[float, float]], y: float
 ) -> Iterator[Markup]:
     """From the box just above, straight down; from any other, round the left side."""
-    sources = [source for near in explanation.sources(part) for source in _through_chores(explanation, near)]
+    sources = explanation.sources(part)
     for _, bottom in dict.fromkeys(spans[source] for source in sources if source in spans):
         if bottom + _GAP == y:
             yield path("flow", "M", _LEFT + 28, bottom, "V", y, "m -4 -6 l 4 6 l 4 -6")
@@ -85,10 +85,6 @@ def _arrows(
             bulge = _LEFT - min(14 + (y - bottom) / 7, 1.25 * _LEFT)
             curve = "C", bulge, bottom - 10, bulge, y + 15, _LEFT - 7, y + 15
             yield path("flow", "M", _LEFT, bottom - 10, *curve, "h 7 m -6 -4 l 6 4 l -6 4")
-
-
-def _through_chores(explanation: Explanation, part: Part) -> Sequence[Part]:
-    return explanation.sources(part) if is_chore(part) else [part]
 
 
 def _box(explanation: Explanation, part: Part, seconds: float, y: float) -> tuple[Markup, float]:
