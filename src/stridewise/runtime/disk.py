@@ -42,9 +42,14 @@ def _compiler_identity() -> bytes:
     return digest.digest()
 
 
+def name_of(key: str) -> str:
+    """The digest of a key and of the compiler."""
+    return hashlib.sha256(_compiler_identity() + key.encode()).hexdigest()
+
+
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """What `build` returns, which must depend only on `key` and on the compiler."""
-    name = hashlib.sha256(_compiler_identity() + key.encode()).hexdigest()
+    name = name_of(key)
     path = directory() / name[:2] / (name[2:] + _SUFFIX)
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
