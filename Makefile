@@ -23,6 +23,7 @@ conformance: .venv/has-test
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.products
 	$(BIN)/python -m benchmarks.models
 
 # These two need an NVIDIA GPU and a CUDA build of PyTorch. compute-sanitizer comes with the CUDA toolkit.
