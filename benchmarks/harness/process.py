@@ -15,7 +15,8 @@ from benchmarks.harness.records import Record
 _PEER_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
 # Inductor's pool of compiler processes would start up in the background of everyone's timings.
 PEER_SETTINGS = _PEER_MALLOC | {"JAX_PLATFORMS": "cpu", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-_NOT_INHERITED = ("MALLOC_", "GLIBC_TUNABLES", "JAX_COMPILATION_CACHE_DIR")
+# Some of these would hold a peer to older instructions than the CPU has.
+_NOT_INHERITED = ("MALLOC_", "GLIBC_TUNABLES", "JAX_COMPILATION_CACHE_DIR", "OPENBLAS_", "MKL_", "OMP_WAIT")
 
 
 class Process(AbstractContextManager["Process"]):

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.harness import race
 from benchmarks.harness.process import PEER_SETTINGS, Process
 from benchmarks.harness.records import Record
-from benchmarks.models.workloads import CONTENDERS, OURS, RACERS, REFERENCE_VARIABLE
+from benchmarks.models.workloads import CONTENDERS, FROZEN, OURS, RACERS, REFERENCE_VARIABLE, WORKLOADS
 
 _JOBS = "benchmarks.models.jobs"
 
@@ -18,7 +18,8 @@ def run(workloads: Sequence[str], contenders: Sequence[str], inductor_cache: Pat
     chosen = [name for name in CONTENDERS if name == "eager" or name in contenders]
     for workload in workloads:
         with tempfile.TemporaryDirectory(prefix="stridewise-bench-") as folder:
-            yield from _measure(workload, chosen, Path(folder), inductor_cache)
+            able = [name for name in chosen if name != FROZEN or not WORKLOADS[workload].training]
+            yield from _measure(workload, able, Path(folder), inductor_cache)
 
 
 def _measure(
@@ -26,11 +27,12 @@ def _measure(
 ) -> Iterator[Record]:
     settings = {}
     for contender in contenders:
-        kept = inductor_cache if contender == "inductor" else None
+        kept = inductor_cache if contender in ("inductor", FROZEN) else None
         settings[contender] = {
             REFERENCE_VARIABLE: str(folder / "reference.pt"),
             "STRIDEWISE_CACHE_DIR": str(folder / contender / "stridewise"),
             "TORCHINDUCTOR_CACHE_DIR": str(kept.resolve() if kept else folder / contender / "inductor"),
+            "TORCHINDUCTOR_FREEZING": str(int(contender == FROZEN)),
         }
         with Process(_JOBS, settings[contender]) as process:
             record = process.ask(Record("cold", contender, workload))

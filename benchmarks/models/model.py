@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from benchmarks.models.workloads import Workload
+from benchmarks.models.workloads import FROZEN, Workload
 
 Results = dict[str, Tensor]
 
@@ -26,7 +26,7 @@ class Model:
         module = getattr(transformers, workload.loader).from_pretrained(
             workload.checkpoint, dtype=torch.float32
         )
-        module.config.use_cache = False
+        module.config.use_cache = bool(workload.decoded)
         for tensor in (*module.parameters(), *module.buffers()):
             tensor.data = tensor.data.clone()  # resident and aligned, which a mapped file need not be
         torch.manual_seed(0)
@@ -40,6 +40,8 @@ class Model:
         )
         self._module = module.train(workload.training)
         self._contender = contender
+        self._tokens = torch.randint(1000, (workload.decoded, workload.shape[0], 1))
+        self._cache = module(self._input).past_key_values if workload.decoded else None
         gc.collect()
 
     @cached_property
@@ -47,10 +49,16 @@ class Model:
         """Made by the first step, so that importing a backend counts towards its time and memory."""
         if self._contender == "eager":
             return self._module
-        return torch.compile(self._module, backend=self._contender)
+        return torch.compile(
+            self._module, backend="inductor" if self._contender == FROZEN else self._contender
+        )
 
     def step(self) -> Tensor:
-        """A forward pass or, in training, forward and backward. Returns the model's main output."""
+        """A forward pass, one for each decoded token, or forward and backward. Returns the main output."""
+        if self._cache is not None:
+            logits = [self._forward(token, past_key_values=self._cache)[0] for token in self._tokens]
+            self._cache.crop(-len(self._tokens))
+            return torch.cat(logits, 1)
         if self._upstream is None:
             return self._forward(self._input)[0]
         self._module.zero_grad()

@@ -27,8 +27,9 @@ def render(run: Run) -> str:
         *heading("Stridewise model benchmarks", run),
         "## Time per step",
         f"{race.METHOD} Results are checked against eager's first, with dropout off. The speed-up is over "
-        "Inductor or, in training, over the faster of eager and Inductor.",
-        table(["Model", *RACERS, "Speed-up", *verdict], map(_speed, rows)),
+        "Inductor or, in training, over the faster of eager and Inductor. Decoding is for each token. "
+        "Frozen is Inductor with the weights as constants, so that it no longer sees an update.",
+        table(["Model", *RACERS, "Over frozen", "Speed-up", *verdict], map(_speed, rows)),
         "## Peak memory",
         "The resident set's high-water mark in the steady state, with the default malloc. A step's is "
         "counted from the idle process, and includes our pools. The whole process's also holds the model, "
@@ -43,12 +44,12 @@ def render(run: Run) -> str:
 
 
 def _speed(row: Row) -> list[str]:
-    eager, inductor, ours = seconds = [row.figure("race", name, "seconds") for name in RACERS]
-    peer, least = inductor, 1.0
-    if WORKLOADS[row.workload].training:
-        peer, least = eager and inductor and min(eager, inductor), 1.3
-    found = ratio(peer, ours)
-    return [row.workload, *map(duration, seconds), times(found), f"at least {least:g}x", met(found, least)]
+    workload = WORKLOADS[row.workload]
+    steps = [row.figure("race", name, "seconds") for name in RACERS]
+    eager, inductor, frozen, ours = seconds = [step and step / (workload.decoded or 1) for step in steps]
+    found = ratio(eager and inductor and min(eager, inductor) if workload.training else inductor, ours)
+    verdict = f"at least {workload.target:g}x", met(found, workload.target)
+    return [row.workload, *map(duration, seconds), times(ratio(frozen, ours)), times(found), *verdict]
 
 
 def _memory(row: Row) -> list[str]:
@@ -56,7 +57,7 @@ def _memory(row: Row) -> list[str]:
         loaded, growth = (row.figure("cold", name, figure) for figure in ("loaded", "growth"))
         return loaded and growth and loaded + growth
 
-    eager, _, ours = steps = [row.figure("cold", name, "step") for name in RACERS]
+    eager, *_, ours = steps = [row.figure("cold", name, "step") for name in RACERS]
     found, process = ratio(ours, eager), ratio(whole(OURS), whole("eager"))
     cells = [*map(megabytes, steps), times(found), times(process)]
     return [row.workload, *cells, "at most 1.1x", met(found and process and max(found, process), most=1.1)]
