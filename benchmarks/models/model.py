@@ -41,7 +41,7 @@ class Model:
         self._module = module.train(workload.training)
         self._contender = contender
         self._tokens = torch.randint(1000, (workload.decoded, workload.shape[0], 1))
-        self._cache = module(self._input).past_key_values if workload.decoded else None
+        self._cache = module(self._input)[1] if workload.decoded else None
         gc.collect()
 
     @cached_property
@@ -56,7 +56,7 @@ class Model:
     def step(self) -> Tensor:
         """A forward pass, one for each decoded token, or forward and backward. Returns the main output."""
         if self._cache is not None:
-            logits = [self._forward(token, past_key_values=self._cache)[0] for token in self._tokens]
+            logits = [self._forward(token, cache=self._cache)[0] for token in self._tokens]
             self._cache.crop(-len(self._tokens))
             return torch.cat(logits, 1)
         if self._upstream is None:

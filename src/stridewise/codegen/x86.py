@@ -42,6 +42,11 @@ class X86Instructions(Instructions):
         rest = (*immediates, f"{vector} undef", f"i{lanes} -1", "i32 4")
         return self._by_register(result, lambda *xs: self.intrinsic(intrinsic, vector, *xs, *rest), *operands)
 
+    def op_pair_dot(self, result: Value, attr: None, total: Value, a: Value, b: Value) -> str:
+        """`total` plus, in each lane, the products of two neighbouring bfloat16 elements."""
+        factors = (f"<32 x bfloat> {self.let(f'bitcast {self.typed(x)} to <32 x bfloat>')}" for x in (a, b))
+        return self.intrinsic("x86.avx512bf16.dpbf16ps.512", "<16 x float>", self.typed(total), *factors)
+
     def op_and(self, result: Value, attr: None, x: Value, mask: Value) -> str:
         self._masked[result] = x, mask.literal
         return self._lanewise("and", (x, mask))

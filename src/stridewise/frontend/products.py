@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 from stridewise import targets
 from stridewise.frontend.composites import widen
 from stridewise.fusion.nest import TINY
+from stridewise.ir.dtypes import BF16
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index import Index, positions
 from stridewise.ir.layout import Layout
@@ -43,16 +44,8 @@ class Products:
         return Products(options.target, options.emulate or ahead_of_time)
 
     @property
-    def on_cpu(self) -> bool:
-        return not (self.target and targets.lookup(self.target).gpu)
-
-    def multiply(self, graph: Graph, a: Node, b: Node, b_layout: Layout, transposed: bool = False) -> Node:
-        """`a @ b`, or `a @ b.mT`. Only a CPU takes factors of two types."""
-        if transposed:
-            *stack, row, column = range(len(b.shape))
-            b = graph.transpose(b, (*stack, column, row))
-        dots = b_layout.strides[-1 if transposed else -2] == b.dtype.size
-        return matrix_product(graph, a if self.on_cpu else graph.cast(a, b.dtype), b, self.on_cpu, dots)
+    def _target(self) -> targets.Target:
+        return targets.lookup(self.target or "cpu")
 
     def refusal(self, a: Layout, b: Layout, library: Library) -> str:
         """Why `a @ b` is left to the library; empty if it is generated."""
@@ -60,54 +53,69 @@ class Products:
             return "its factors are empty, boolean or of two types"
         if self.every:
             return ""
-        gpu = targets.lookup(self.target).gpu if self.target else None
+        gpu = self._target.gpu
         if gpu and a.dtype not in gpu.matrix_dtypes:
             return f"{self.target} has no generated product of {a.dtype}"
         if gpu or library.on_gpu:
             return "" if gpu and self.untested else "the generated product has not been timed on a GPU"
-        return _cpu_refusal(a, b, library)
+        if not a.dtype.is_float or (a.dtype.is_half and not library.has_halves):
+            return ""  # The library has only plain loops for these.
+        if a.dtype.is_half:
+            in_pairs = self._in_pairs(b, library, -2) and not self._target.has_matrix_unit
+            few = FEW_ROWS if in_pairs else FEW_ROWS // 2
+            return "" if a.shape[-2] <= few else f"beyond {few} rows it is faster on 16-bit floats"
+        small = min(hint(b.shape[-2:])) < _LARGE
+        if library.is_narrow or small or a.shape[-2] < _LARGE:
+            return ""
+        return f"it is as fast once every side is {_LARGE} or more"
+
+    def _in_pairs(self, b: Layout, library: Library, depth: int) -> bool:
+        """Whether to use the instruction that flushes subnormals, as such a library does itself."""
+        return b.dtype is BF16 and b.strides[depth] == 2 and library.has_halves and self._target.has_pair_dots
+
+    def multiply(
+        self, graph: Graph, a: Node, b: Node, b_layout: Layout, library: Library, transposed: bool = False
+    ) -> Node:
+        """`a @ b`, or `a @ b.mT`, of matrices or of stacks of them that broadcast. 16-bit floats give
+        float32, and `a` may be that already."""
+        depth = -1 if transposed else -2
+        if transposed:
+            *stack, row, column = range(len(b.shape))
+            b = graph.transpose(b, (*stack, column, row))
+        if self._target.gpu or self.every:
+            return _contract(graph, graph.strided(graph.cast(a, b.dtype)), graph.strided(b))
+        if _is_pointwise(a.shape[-2], a.shape[-1], b.shape[-1]):
+            terms = graph.apply("mul", *_spread(graph, a, b))
+            return graph.reduce("add", terms, [len(a.shape) - 1])
+        if b.shape[-1] == 1:
+            return _contract(
+                graph, graph.strided(a, widens=True), graph.strided(widen(graph, b), len(b.shape) - 2)
+            )
+        dots = b_layout.strides[depth] == b.dtype.size and hint(a.shape[-2]) <= DOT_ROWS
+        a = a if self._in_pairs(b_layout, library, depth) else widen(graph, a)
+        return _contract(
+            graph, graph.strided(a, len(a.shape) - 1 if dots else None), graph.strided(b, widens=True)
+        )
 
 
 Products.EVERY = Products(every=True)
 
 
-def _cpu_refusal(a: Layout, b: Layout, library: Library) -> str:
-    dtype, (rows, depth), columns = a.dtype, a.shape[-2:], b.shape[-1]
-    if not dtype.is_float or (dtype.is_half and not library.has_halves):
-        return ""  # The library has only plain loops for these.
-    if dtype.is_half:
-        few = FEW_ROWS // 2
-        return (
-            "" if rows <= few else f"beyond {few} rows it is faster, with the CPU's own 16-bit instructions"
-        )
-    if library.is_narrow or min(hint((depth, columns))) < _LARGE or rows < _LARGE:
-        return ""
-    return f"it is as fast once every side is {_LARGE} or more"
-
-
-def matrix_product(graph: Graph, a: Node, b: Node, on_cpu: bool, dots: bool) -> Node:
-    """`a @ b`, of matrices or of stacks of them that broadcast. 16-bit floats give float32. `dots` says
-    that `b` is contiguous along the depth, so that it may pay for `a` to be."""
+def _spread(graph: Graph, a: Node, b: Node) -> tuple[Node, Node]:
+    """Both factors over the batch, the rows, the depth and the columns."""
     batch = tuple(m if n == 1 else n for n, m in zip(a.shape[:-2], b.shape[:-2], strict=True))
-    shape, axis = (*batch, *a.shape[-2:], b.shape[-1]), len(batch) + 1
+    shape = (*batch, *a.shape[-2:], b.shape[-1])
     *stack, row, depth, column = positions(shape)
 
-    def spread(x: Node, *matrix: Index) -> Node:
+    def factor(x: Node, *matrix: Index) -> Node:
         index = [*(i * (n != 1) for i, n in zip(stack, x.shape, strict=False)), *matrix]
         return widen(graph, graph.view(x, shape, index))
 
-    if on_cpu and _is_pointwise(*shape[-3:]):
-        return graph.reduce(
-            "add", graph.apply("mul", spread(a, row, depth), spread(b, depth, column)), [axis]
-        )
-    if not on_cpu:
-        a, b = graph.strided(a), graph.strided(b)
-    elif shape[-1] == 1:
-        a, b = graph.strided(a, widens=True), graph.strided(widen(graph, b), axis - 1)
-    else:
-        dots = dots and hint(shape[-3]) <= DOT_ROWS
-        a, b = graph.strided(widen(graph, a), axis if dots else None), graph.strided(b, widens=True)
-    return graph.contract(spread(a, row, depth), spread(b, depth, column), axis)
+    return factor(a, row, depth), factor(b, depth, column)
+
+
+def _contract(graph: Graph, a: Node, b: Node) -> Node:
+    return graph.contract(*_spread(graph, a, b), len(a.shape) - 1)
 
 
 def _is_pointwise(rows: int, depth: int, columns: int) -> bool:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from stridewise.ir.dtypes import I64, DType
+from stridewise.ir.dtypes import BF16, I64, DType
 from stridewise.ir.kernel import Operand, Value, Variable
 from stridewise.lower import math
 from stridewise.lower.shuffles import first_lanes, pick, transpose_tile
@@ -96,11 +96,25 @@ class _Kernel(abc.ABC):
 
 
 class _Dots(_Kernel):
+    @property
+    def _in_pairs(self) -> bool:
+        return self.left.dtype is self.right.dtype is BF16 and self.target.has_pair_dots
+
+    def _load(
+        self, dtype: DType, base: Value, offset: Operand, lanes: int, mask: Value | None = None
+    ) -> Value:
+        return (self.builder.load if self._in_pairs else super()._load)(dtype, base, offset, lanes, mask)
+
+    def _add(self, total: Variable, a: Value, b: Value) -> None:
+        if not self._in_pairs:
+            return super()._add(total, a, b)
+        total.set(self.builder.emit("pair_dot", (total.get(), a, b), self.dtype, self.lanes))
+
     def run(self) -> None:
         builder, width, right = self.builder, self.blocking.width, self.right
         # Even blocks, since each prefetches only its own length of the next.
         blocks = (self.depth - 1) // self.blocking.depth + 1
-        step = (self.depth - 1) // blocks + self.lanes & -self.lanes
+        step = (self.depth - 1) // blocks + 2 * self.lanes & -2 * self.lanes
         with builder.count(0, self.columns, width) as column, self._each_level(step) as (level, length):
             last = self.columns - 1
             rights = [right.at(builder.op("min", column + k, last), level).start for k in range(width)]
@@ -115,7 +129,7 @@ class _Dots(_Kernel):
     def _block(
         self, lefts: list[Value], rights: list[Value], ahead: list[Value], length: Value
     ) -> list[list[Value]]:
-        builder, lanes, totals = self.builder, self.lanes, self._zeros()
+        builder, lanes, totals = self.builder, self.lanes << self._in_pairs, self._zeros()
         left_type, right_type = self.left.dtype, self.right.dtype
 
         def step(index: Value, mask: Value | None) -> None:

@@ -145,17 +145,17 @@ def attention(trace: Trace, query: Any, key: Any, value: Any, mask: Any, causal:
     query, key, value = (
         x.astype((dtype if dtype and dtype.is_float else F64).numpy, copy=False) for x in arrays
     )
-    given, layouts = _Input(trace, query), [layout_of(x.alias) for x in (query, key.mT, value)]
+    given = _Input(trace, query)
     shape = (*batch, query.shape[-2], value.shape[-1])
     if 0 in shape or not key.shape[-2]:
         return trace.new(graph.constant(0, given.dtype, shape))
-    generated = not trace.products.refusal(layouts[0], layouts[1], library_of(trace)._replace(is_narrow=True))
+    library = library_of(trace)._replace(is_narrow=True)  # Its products would need all the scores in memory.
+    generated = not trace.products.refusal(layout_of(query.alias), layout_of(key.mT.alias), library)
 
     def multiply(a: Node, b: Node, transposed: bool) -> Node:
         if generated:
-            return trace.products.multiply(
-                graph, a, b, layout_of((key if transposed else value).alias), transposed
-            )
+            layout = layout_of((key if transposed else value).alias)
+            return trace.products.multiply(graph, a, b, layout, library, transposed)
         left, right = trace.new(graph.cast(a, b.dtype)), trace.new(b)
         return composites.widen(graph, trace.call(np.matmul, left, right.mT if transposed else right).read())
 

@@ -49,7 +49,7 @@ def _product(function: Any, trace: Trace, a: Any, b: Any, /, *args: Any, **optio
             left, right = (z.astype(kind.numpy, copy=False) for z in (left, right))
         layouts = geometry.layout_of(left.alias), geometry.layout_of(right.alias)
         if not (why := trace.products.refusal(*layouts, library_of(trace))):
-            product = trace.products.multiply(graph, left.read(), right.read(), layouts[1])
+            product = trace.products.multiply(graph, left.read(), right.read(), layouts[1], library_of(trace))
             return trace.new(graph.reshape(graph.cast(product, kind), shape), expected.order)
     multiply, as_array = trace.runnable(function), trace.as_array
     callee = Callee(function.__name__, lambda left, right: (as_array(multiply(left, right)),), True, why)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -26,23 +27,24 @@ def _library_is_narrow() -> bool:
     return is_zen and bool(torch.backends.mkl.is_available())  # type: ignore[no-untyped-call]
 
 
-def _require_generated(site: Site, a: Layout, b: Layout) -> None:
-    if why := site.products.refusal(a, b, Library(site.device.type != "cpu", _library_is_narrow())):
+def _multiplier(site: Site, a: Layout, b: Layout) -> Callable[..., Node]:
+    """`Products.multiply` for this graph. Raises Unsupported if such factors are left to PyTorch."""
+    library = Library(site.device.type != "cpu", _library_is_narrow())
+    if why := site.products.refusal(a, b, library):
         raise Unsupported(why)
+    return functools.partial(site.products.multiply, site.graph, library=library)
 
 
 @rule("mm bmm")
 def product(site: Site, a: Tensor, b: Tensor) -> Term:
-    _require_generated(site, a.layout, b.layout)
-    return Term(site.graph, site.products.multiply(site.graph, a.node, b.node, b.layout))
+    return Term(site.graph, _multiplier(site, a.layout, b.layout)(a.node, b.node, b.layout))
 
 
 @rule("mv")
 def matrix_by_vector(site: Site, a: Tensor, b: Tensor) -> Term:
-    column = replace(b.layout, shape=(*b.shape, 1), strides=(*b.layout.strides, 0))
-    _require_generated(site, a.layout, column)
-    result = site.products.multiply(site.graph, a.node, site.graph.reshape(b.node, column.shape), column)
-    return Term(site.graph, site.graph.reshape(result, site.shape))
+    graph, column = site.graph, replace(b.layout, shape=(*b.shape, 1), strides=(*b.layout.strides, 0))
+    result = _multiplier(site, a.layout, column)(a.node, graph.reshape(b.node, column.shape), column)
+    return Term(graph, graph.reshape(result, site.shape))
 
 
 def _scaled(x: Term, factor: Term) -> Term:
@@ -62,12 +64,13 @@ def attention(
     site: Site, query: Tensor, key: Tensor, value: Tensor, dropout: float, causal: bool, mask: Any, scale: Any
 ) -> tuple[Node, Node]:
     graph, scores = site.graph, (*query.shape[:-1], key.shape[-2])
-    _require_generated(site, query.layout, replace(key.layout, shape=(*key.shape[:-2], *key.shape[:-3:-1])))
+    keys = replace(key.layout, shape=key.shape[:-3:-1], strides=key.layout.strides[:-3:-1])
+    generate = _multiplier(site, query.layout, keys)
     if dropout:
         raise Unsupported
 
     def multiply(a: Node, b: Node, transposed: bool) -> Node:
-        return site.products.multiply(graph, a, b, (key if transposed else value).layout, transposed)
+        return generate(a, b, (key if transposed else value).layout, transposed=transposed)
 
     scale = (
         1 / site.term(query.shape[-1], shape=()).apply("sqrt")
