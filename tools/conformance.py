@@ -218,8 +218,9 @@ def sweep(settings: argparse.Namespace) -> Report:
     part, parts = map(int, settings.shard.split("/"))
     ops = [op for op in op_db if not settings.ops or {op.name, _name(op)} & set(settings.ops)]
     report = Report()
-    for op in ops[part - 1 :: parts]:
-        print(_name(op), end=": ", file=sys.stderr, flush=True)
+    ops = ops[part - 1 :: parts]
+    for number, op in enumerate(ops, 1):
+        print(f"[{number}/{len(ops)}] {_name(op)}", end=": ", file=sys.stderr, flush=True)
         seen = set()
         for label, case in cases(op, settings):
             verdict, detail = check(case, settings)

@@ -243,7 +243,7 @@ class Graph:
             return base
         if value.shape == base.shape:
             return value
-        steps = tuple(step if extent > 1 else 1 for step, extent in zip(steps, value.shape, strict=True))
+        steps = tuple(step if extent != 1 else 1 for step, extent in zip(steps, value.shape, strict=True))
         assert all(
             step > 0 and start >= 0 and start + (count - 1) * step < extent
             for start, step, count, extent in zip(starts, steps, value.shape, base.shape, strict=True)

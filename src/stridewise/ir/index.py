@@ -107,8 +107,8 @@ class Index:
     def __floordiv__(self, divisor: int) -> Index:
         if divisor == 1:
             return self
-        whole = {atom: factor // divisor for atom, factor in self.terms.items() if factor % divisor == 0}
-        rest = {atom: factor for atom, factor in self.terms.items() if factor % divisor}
+        rest = {atom: factor for atom, factor in self.terms.items() if not sizes.divides(divisor, factor)}
+        whole = {atom: factor // divisor for atom, factor in self.terms.items() if atom not in rest}
         carry, left = divmod(self.constant, divisor)
         return Index(whole, carry) + Index(rest, left)._irregular_quotient(divisor)
 

@@ -130,7 +130,7 @@ def view() -> Function:
     """view(base), where self is a table: offset, flags, dtype, rank, shape..., strides..."""
     b = routine("view", 3)
     table, base = Cursor(Words(b.parameters[0])[_DATA]), Words(b.parameters[1])[0]
-    array = _new_array(b, table, Words(base)[_DATA] + table.read(), table.read())
+    array = _new_array(b, table, Words(base)[_DATA] + table.read(), table.read() & Words(base)[_FLAGS])
     with b.when(array.ne(0)):
         b.call("Py_IncRef", base)
         b.call("stridewise_SetBaseObject", array, base)

@@ -99,7 +99,7 @@ def _functions() -> list[Function]:
 
 class Runtime(EntryPoints):
     def __init__(self) -> None:
-        self.threads = threads.thread_count()
+        self.threads, self.borrowed_threads = threads.thread_count(), threads.thread_count(borrowed=True)
         self.pool_state = np.zeros(pool.STATE_WORDS, np.int64)
         self.pool_state[pool.LIMIT] = pool.limit()
         self._thread_state = np.zeros(threads.STATE_WORDS + 2 * LINE // WORD, np.int64)

@@ -91,9 +91,7 @@ class Segment:
         for launch in self.launches:
             address, code = kernels.load(launch.schedule, target)
             needs.append(code)
-            threads, urgent = sizes.call(
-                _team, launch.work // (_OPENMP_COST if arrays.openmp[0] else 1), launch.tasks
-            )
+            threads, urgent = sizes.call(_team, launch.work, launch.tasks, bool(arrays.openmp[0]))
             if launch.scratch:
                 scratch = sizes.maximum(scratch, pitch * (threads - 1) + launch.scratch)
             words += [address, launch.tasks, threads, urgent, *places.words(launch.parameters)]
@@ -133,9 +131,10 @@ def _scratch_pitch(needed: int) -> int:
     return needed + min(8 * needed, _SCRATCH_GAP)
 
 
-def _team(work: int, tasks: int) -> tuple[int, int]:
+def _team(work: int, tasks: int, borrowed: bool) -> tuple[int, int]:
     """How many threads a launch can keep busy, and whether it is worth waking them for."""
-    return min(runtime().threads, tasks, max(work // _WORK_PER_THREAD, 1)), int(work > _WORTH_WAKING)
+    most, work = (runtime().borrowed_threads, work // _OPENMP_COST) if borrowed else (runtime().threads, work)
+    return min(most, tasks, max(work // _WORK_PER_THREAD, 1)), int(work > _WORTH_WAKING)
 
 
 def is_scalar(key: Key) -> TypeGuard[Node]:

@@ -12,12 +12,12 @@ from stridewise.frontend import composites, layers
 from stridewise.frontend.attention import Attention
 from stridewise.frontend.composites import Term
 from stridewise.frontend.layers import Rows
-from stridewise.frontend.numpy.geometry import layout_of, order_like
+from stridewise.frontend.numpy.geometry import broadcast_shapes, layout_of, order_like
 from stridewise.frontend.numpy.operands import asarray, fitted, node_of, operand
 from stridewise.frontend.numpy.products import library_of
 from stridewise.frontend.numpy.trace import Trace
 from stridewise.frontend.numpy.tracer import Array
-from stridewise.ir import dtypes
+from stridewise.ir import dtypes, sizes
 from stridewise.ir.dtypes import F32, F64, I64
 from stridewise.ir.graph import Node
 from stridewise.ir.layout import Shape
@@ -125,7 +125,7 @@ def batch_norm(trace: Trace, x: Any, mean: Any, variance: Any, weight: Any, bias
 
 def cross_entropy(trace: Trace, logits: Any, target: Any, reduction: str) -> Any:
     given, classes = _Input(trace, logits), _real(trace, target)
-    if classes.dtype.kind not in "iu" or classes.shape != given.shape[:-1]:
+    if classes.dtype.kind not in "iu" or not sizes.same_shape(classes.shape, given.shape[:-1]):
         raise ValueError(
             f"expected integer targets of shape {given.shape[:-1]}, "
             f"found {classes.dtype} of shape {classes.shape}"
@@ -162,21 +162,26 @@ def attention(trace: Trace, query: Any, key: Any, value: Any, mask: Any, causal:
     if mask is not None:
         mask, scores = _real(trace, mask), (*shape[:-1], key.shape[-2])
         mask = fitted(trace, mask.read(), scores) if mask.dtype.kind == "b" else given.term(mask, scores).node
-    scale = 1 / given.term(query.shape[-1], ()).apply("sqrt") if scale is None else given.term(scale, ())
+    width = trace.shown(query.shape[-1])
+    scale = 1 / given.term(width, ()).apply("sqrt") if scale is None else given.term(scale, ())
     layer = Attention(graph, multiply, scale.node, bool(trace.concrete(causal)), mask)
     result, _ = layer.apply(batch, query.read(), key.read(), value.read())
     return trace.new(graph.cast(result, given.dtype))
 
 
 def _attention_batch(query: Shape, key: Shape, value: Shape) -> Shape:
-    if min(map(len, (query, key, value))) < 2 or query[-1] != key[-1] or key[-2] != value[-2] or not key[-1]:
+    if (
+        min(map(len, (query, key, value))) < 2
+        or not sizes.same_shape((query[-1], value[-2]), key[:-3:-1])
+        or not key[-1]
+    ):
         raise ValueError(
             "expected a query (..., L, E), a key (..., S, E) and a value (..., S, V), found shapes "
             f"{query}, {key} and {value}"
         )
 
     def stack(shape: Shape) -> Shape:
-        grouped = len(query) > 2 and len(shape) > 2 and shape[-3] and query[-3] % shape[-3] == 0
+        grouped = len(query) > 2 and len(shape) > 2 and shape[-3] and sizes.divides(shape[-3], query[-3])
         return (*shape[:-3], query[-3]) if grouped else shape[:-2]
 
-    return np.broadcast_shapes(query[:-2], stack(key), stack(value))
+    return broadcast_shapes(query[:-2], stack(key), stack(value))

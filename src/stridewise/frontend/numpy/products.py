@@ -12,13 +12,12 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from stridewise.frontend import composites
 from stridewise.frontend.numpy import einsum, geometry  # noqa: F401 (rules)
 from stridewise.frontend.numpy.geometry import Unsupported
-from stridewise.frontend.numpy.library_calls import as_kind, emit_call
+from stridewise.frontend.numpy.library_calls import as_kind, call_known
 from stridewise.frontend.numpy.operands import asarray
 from stridewise.frontend.numpy.trace import Trace, rule
 from stridewise.frontend.products import Library
-from stridewise.ir import dtypes
+from stridewise.ir import dtypes, sizes
 from stridewise.ir.dtypes import BOOL
-from stridewise.ir.graph import Callee
 
 
 def library_of(trace: Trace) -> Library:
@@ -30,15 +29,17 @@ def _product(function: Any, trace: Trace, a: Any, b: Any, /, *args: Any, **optio
     ranks = sorted((x.ndim, y.ndim))
     if args or options or not ranks[0] or (function is not np.matmul and ranks[1] > 2):
         raise Unsupported("its product is not a plain matrix product")
-    if x.dtype.hasobject or y.dtype.hasobject or x.shape[-1] != y.shape[-min(y.ndim, 2)]:
+    if x.dtype.hasobject or y.dtype.hasobject or not sizes.equal(x.shape[-1], y.shape[-min(y.ndim, 2)]):
         raise Unsupported("its matrices do not match")
     expected = geometry.forecast(function, geometry.pattern_of(x.alias), geometry.pattern_of(y.alias))
     graph, kind = trace.graph, dtypes.from_numpy(expected.dtype)
     if expected.is_scalar and kind and kind is not BOOL:
-        factors = (composites.widen(graph, graph.cast(z.read(), kind)) for z in (x, y))
+        factors = (
+            composites.widen(graph, graph.cast(graph.broadcast(z.read(), x.shape), kind)) for z in (x, y)
+        )
         return trace.scalar(graph.cast(graph.reduce("add", graph.apply("mul", *factors), (0,)), kind))
     columns = y.shape[-1:] if y.ndim > 1 else ()
-    shape = (*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), *x.shape[-2:-1], *columns)
+    shape = (*geometry.broadcast_shapes(x.shape[:-2], y.shape[:-2]), *x.shape[-2:-1], *columns)
     why = "kernels do not compute in its type"
     if kind and all(dtypes.from_numpy(z.dtype) for z in (x, y)):
         rank = max(x.ndim, y.ndim, 2)
@@ -51,10 +52,8 @@ def _product(function: Any, trace: Trace, a: Any, b: Any, /, *args: Any, **optio
         if not (why := trace.products.refusal(*layouts, library_of(trace))):
             product = trace.products.multiply(graph, left.read(), right.read(), layouts[1], library_of(trace))
             return trace.new(graph.reshape(graph.cast(product, kind), shape), expected.order)
-    multiply, as_array = trace.runnable(function), trace.as_array
-    callee = Callee(function.__name__, lambda left, right: (as_array(multiply(left, right)),), True, why)
     alias = geometry.dense_alias(expected.dtype, shape, expected.order)
-    (storage,) = emit_call(trace, callee, [x.memory(), y.memory()], [alias])
+    storage = call_known(trace, function, (x, y), {}, alias, why)
     return as_kind(trace, storage, np.generic if expected.is_scalar else np.ndarray)
 
 
