@@ -21,10 +21,10 @@ from stridewise.ir.index import Axis
 if TYPE_CHECKING:
     from stridewise.fusion.groups import Group
 
-BAND = 48
+BAND = 96
 """The fewest rows that pay for packing a right factor."""
 _THIN = 256  # With a longer depth and more columns, arithmetic hides the trip of a result to memory.
-_MIN_BANDS, _SERIAL_WORK = 8, 1 << 20
+_MIN_BANDS, _SERIAL_WORK = 6, 1 << 20
 
 
 def epilogue_refusal(merged: Group) -> str | None:

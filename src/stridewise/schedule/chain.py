@@ -138,7 +138,8 @@ class _ChainAssembler(ProductAssembler):
         """Scratch for a nest's values over the whole band."""
         assert nest.target
         kept = [axis for axis in nest.axes if axis not in self.tiles and axis in nest.target.address.terms]
-        size, row = nest.value.dtype.size, self.row
+        # A load whose address names no loop would be hoisted above its store.
+        size, row = nest.value.dtype.size, self.row or (None if kept else next(reversed(self.tiles), None))
         strides: dict[Atom, int] = dict(zip(kept, dense_strides([a.extent for a in kept], size), strict=True))
         pitch = round_up(volume(kept) * size, LINE) + LINE if kept else size
         height = self.tiles[row] if row else 1
