@@ -1,13 +1,19 @@
 """Products that share a kernel with work along their rows: attention, and its relatives."""
 
+import os
+import random
+
 import numpy as np
 import pytest
 import torch
 from backend.test_bounds import TARGETS, fenced
 from backend.test_products import data, templates
 from harness import assert_same
+from programs import random_array
 
 import stridewise as sw
+
+SIZES = [1, 2, 7, 13, 16, 33, 40, 100]
 
 
 def softmax(x):
@@ -68,12 +74,12 @@ def test_a_wide_layer_is_not_chained():
     ],
 )
 def test_attention_on_arrays_and_tensors(heads, queries, keys, options):
-    random = np.random.default_rng(0)
-    q = random.standard_normal((2, queries, heads[0], 32), "f").swapaxes(1, 2)
-    k, v = random.standard_normal((2, 2, heads[1], keys, 32), "f")
+    rng = np.random.default_rng(0)
+    q = rng.standard_normal((2, queries, heads[0], 32), "f").swapaxes(1, 2)
+    k, v = rng.standard_normal((2, 2, heads[1], keys, 32), "f")
     mask = None
     if kind := options.get("mask"):
-        mask = (random.random((2, 1, queries, keys)) * 2 // 1).astype(kind)
+        mask = (rng.random((2, 1, queries, keys)) * 2 // 1).astype(kind)
         mask[0, 0, 3] = 0  # As booleans, this query sees nothing.
 
     def attend(q, k, v, mask):
@@ -104,3 +110,32 @@ def test_attention_feeds_the_librarys_backward_pass():
 
     found, expected = (torch.autograd.grad(f(q, k, v), (q, k, v)) for f in (sw.jit(attend), attend))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(1500 if os.environ.get("STRIDEWISE_LONG_TESTS") else 25))
+def test_random_chains(seed):
+    rng, batch = random.Random(seed), [(), (), (9,), (2, 3)][seed % 4]
+    rows, width = (rng.choice(SIZES) for _ in range(2))
+
+    def operand(*matrix):
+        shape = (*(rng.choice([n, n, 1]) for n in batch), *matrix)
+        args.append(random_array(rng, shape, "i8"))
+        return f"args[{len(args) - 1}]"
+
+    args = []
+    lines, widths = [f"v0 = {operand(rows, width)}"], [width]
+    for number in range(1, rng.randint(3, 8)):
+        source = rng.choice([number - 1] * 3 + [rng.randrange(number)])
+        x, width, columns = f"v{source}", widths[source], rng.choice([*SIZES, widths[source]])
+        other = rng.choice([k for k, n in enumerate(widths) if n in (1, width)])
+        steps = [
+            *[(f"{x} @ {operand(width, columns)}", columns)] * 4,
+            (f"{x}.{rng.choice(['max', 'sum', 'argmin'])}(-1, keepdims=True)", 1),
+            (f"{x} - v{other}", width),
+            (f"np.maximum({x}[..., ::-1], {x}.min(-2, keepdims=True)) // 3", width),
+        ]
+        expression, width = rng.choice(steps)
+        lines, widths = [*lines, f"v{number} = {expression}"], [*widths, width]
+    namespace = {"np": np}
+    exec("\n ".join(["def f(*args):", *lines, f"return v{number}, v{rng.choice([number, 1])}"]), namespace)
+    assert_same(namespace["f"], *args, exact=True)

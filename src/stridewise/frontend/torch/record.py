@@ -133,9 +133,7 @@ class _Recorder:
             value = random.checkpointed_value(
                 target, *fx.map_arg((node.args, node.kwargs), lambda n: n.meta["val"])
             )
-        frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-        op = getattr(target, "_opname", "")
-        self.origin = Origin(frames[-1][0], int(frames[-1][1]), op) if frames else None
+        self.origin = _origin_of(node)
         result = Unknown.OBJECT if value is None else self.describe(value)
         pieces = None
         if type(target) is OpOverload and Unknown.OBJECT not in map(self._kind, node.all_input_nodes):
@@ -250,6 +248,18 @@ class _Pieces(TorchDispatchMode):
         for item, tensor in enumerate(value if many else [value]):
             self._known[id(tensor)] = tensor, Ref(ref.number, item if many else None)
         return value
+
+
+def _origin_of(node: fx.Node) -> Origin | None:
+    """Dynamo gives no line within PyTorch's own layers, so there it is the start of their `forward`."""
+    op = getattr(node.target, "_opname", "")
+    if frames := _FRAME.findall(node.meta.get("stack_trace") or ""):
+        return Origin(frames[-1][0], int(frames[-1][1]), op)
+    layers = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    for _, kind in reversed(layers.values()):
+        if code := getattr(getattr(kind, "forward", None), "__code__", None):
+            return Origin(code.co_filename, code.co_firstlineno, op)
+    return None
 
 
 def _device_of(module: fx.GraphModule) -> torch.device:
