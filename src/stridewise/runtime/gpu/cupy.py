@@ -33,11 +33,15 @@ class CupyArrays(GpuArrays):
         ndarray, alloc, dtype = self._cupy.ndarray, self._cupy.cuda.alloc, layout.dtype.numpy
         if layout.strides == dense_strides(layout.shape, layout.dtype.size):
             return ndarray, (layout.shape, dtype)
-        return lambda size: ndarray(layout.shape, dtype, alloc(size), layout.strides), (layout.span,)
+        return lambda shape, strides, size: ndarray(shape, dtype, alloc(size), strides), (
+            layout.shape,
+            layout.strides,
+            layout.span,
+        )
 
     def view(self, alias: Alias) -> Recipe:
-        ndarray, (dtype, shape, strides, offset, _) = self._cupy.ndarray, alias
-        return lambda base: ndarray(shape, dtype, base.data + offset, strides), ()
+        ndarray, dtype = self._cupy.ndarray, alias.dtype
+        return lambda base, shape, strides, at: ndarray(shape, dtype, base.data + at, strides), alias[1:4]
 
     def stream(self) -> Recipe:
         current = self._cupy.cuda.get_current_stream
