@@ -17,6 +17,17 @@ LONG_ROWS = ("softmax", "layer_norm", "residual_rms_norm", "cross_entropy")
 NOT_AT_COPY_SPEED = ("haversine", "nearest_centroid", "column_normalise")
 _WITHOUT_FLOAT32 = ("haversine", "rgb_to_grey")
 
+# In bfloat16: rows, depth and columns. All but the first are linear + bias + GELU + residual.
+SQUARE = "square"
+PRODUCTS = {
+    SQUARE: (4096, 4096, 4096),
+    "linear-bert": (16_384, 768, 3072),
+    "linear-gpt2-xl": (8192, 1600, 6400),
+    "linear-7b": (4096, 4096, 16_384),
+    "linear-decode": (32, 4096, 16_384),
+}
+PRODUCT_CONTENDERS = ("eager", "inductor", OURS)
+
 
 def is_case(workload: str, size: str, dtype: str, contender: str) -> bool:
     if size == "long" and workload not in LONG_ROWS:

@@ -10,12 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 import stridewise as sw
 from benchmarks.functions import in_torch
 from benchmarks.gpu import cases
 from benchmarks.harness import worker
 from benchmarks.harness.records import Figures, Record
+from stridewise.targets import for_compute_capability
 
 _DEVICE = torch.device("cpu" if os.environ.get(cases.REHEARSAL_VARIABLE) else "cuda")
 _BATCHES, _BATCH_SECONDS = 7, 0.02
@@ -54,12 +56,17 @@ def _results(function: Callable[..., Any], workload: str, inputs: list[torch.Ten
 
 
 def _check(request: Record, inputs: list[torch.Tensor], found: list[torch.Tensor]) -> None:
-    """Against eager PyTorch in float32 or wider, by the norm of the error or the share of wrong integers."""
+    """Against eager PyTorch in float32 or wider."""
     wide = [x.float() if x.dtype is torch.bfloat16 else x.clone() for x in inputs]
     expected = _results(function_of(request.workload, "eager"), request.workload, wide)
+    _compare(found, expected, _TOLERANCES[request.job])
+
+
+def _compare(found: list[torch.Tensor], expected: list[torch.Tensor], tolerance: float) -> None:
+    """By the norm of the error, or the share of wrong integers."""
     for number, (x, y) in enumerate(zip(found, expected, strict=True)):
         error = (x - y).norm() / y.norm() if y.is_floating_point() else (x != y).float().mean()
-        if x.shape != y.shape or not error <= _TOLERANCES[request.job]:
+        if x.shape != y.shape or not error <= tolerance:
             raise AssertionError(f"result {number} of shape {tuple(x.shape)} is off by {error:.2g}")
 
 
@@ -97,6 +104,35 @@ def _race(request: Record) -> Figures:
     return figures
 
 
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
+    return F.gelu(F.linear(x, weight, bias)) + residual
+
+
+def square(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return a @ b.T
+
+
+def _product(request: Record) -> Figures:
+    """Eager PyTorch is cuBLAS. Ours is the generated kernel, which a rehearsal emulates at a small size."""
+    on_gpu, plain = _DEVICE.type == "cuda", square if request.workload == cases.SQUARE else linear
+    rows, depth, columns = (n if on_gpu else min(n, 64) for n in cases.PRODUCTS[request.workload])
+    shapes = [(rows, depth), (columns, depth), (columns,), (rows, columns)][: 2 if plain is square else 4]
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, device=_DEVICE, dtype=torch.bfloat16) for shape in shapes]
+    inputs[1] /= math.sqrt(depth)
+    function: Callable[..., Any] = plain
+    if request.contender == "inductor":
+        function = torch.compile(plain, dynamic=False, fullgraph=True)
+    elif request.contender == cases.OURS:
+        target = for_compute_capability(*torch.cuda.get_device_capability() if on_gpu else (9, 0))
+        function = sw.compile(plain, *inputs, target=target, emulate=not on_gpu)
+        if (templates := [kernel.template for kernel in function.kernels]) != ["matmul"]:
+            raise AssertionError(f"expected one generated product, found {templates}")
+    _compare([function(*inputs)], [plain(*(x.float() for x in inputs))], _TOLERANCES["bfloat16"])
+    seconds = _wall_seconds(functools.partial(function, *inputs))
+    return {"seconds": seconds, "flop/s": 2 * rows * depth * columns / seconds}
+
+
 def _first(request: Record) -> Figures:
     """The driver gives this worker empty caches."""
     inputs = [x.clone() for x in _inputs(request.workload, "small", "float32")]
@@ -110,7 +146,12 @@ def _copy(_: Record) -> Figures:
     return {"bandwidth": 2 * _COPY_BYTES / _wall_seconds(lambda: target.copy_(source))}
 
 
-JOBS: dict[str, worker.Job] = {"first": _first, "copy": _copy, **dict.fromkeys(cases.DTYPES, _race)}
+JOBS: dict[str, worker.Job] = {
+    "first": _first,
+    "copy": _copy,
+    "product": _product,
+    **dict.fromkeys(cases.DTYPES, _race),
+}
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)

@@ -58,6 +58,7 @@ def _targets(found: _Figures) -> str:
     share = _least(found.share_of_copy(case) for case in large if case[1] not in cases.NOT_AT_COPY_SPEED)
     host = _mean(found.get(OURS, case, "host") for case in found.of_size("small"))
     first = _mean(found.speed_up(("first", workload, "")) for workload in cases.WORKLOADS)
+    layers = [_product(name) for name in cases.PRODUCTS if name != cases.SQUARE]
     speed_ups = {
         "Large, over Inductor, at worst": (_least(map(found.speed_up, large)), 1),
         "Rows of 256K columns, over Inductor": (_mean(map(found.speed_up, found.of_size("long"))), 1.5),
@@ -66,6 +67,8 @@ def _targets(found: _Figures) -> str:
             2,
         ),
         "First call, over Inductor": (first, 5),
+        "Square product, over cuBLAS": (found.speed_up(_product(cases.SQUARE), over="eager"), 0.9),
+        "Fused linear layers, over Inductor, at worst": (_least(map(found.speed_up, layers)), 1),
     }
     rows = [
         ["Large, of copy bandwidth, at worst", "90%", _percent(share), met(share, 0.9)],
@@ -105,6 +108,23 @@ def _tma(found: _Figures) -> str:
     return markdown.table(["", "plain loads", "TMA", "speed-up"], rows)
 
 
+def _product(name: str) -> Case:
+    return "product", name, ""
+
+
+def _products(found: _Figures) -> str:
+    rows = [
+        [
+            f"{name}, {'x'.join(map(str, shape))}",
+            *(duration(found.get(x, _product(name))) for x in cases.PRODUCT_CONTENDERS),
+            f"{rate / 1e12:,.0f}",
+        ]
+        for name, shape in cases.PRODUCTS.items()
+        if (rate := found.get(OURS, _product(name), "flop/s"))
+    ]
+    return markdown.table(["", *cases.PRODUCT_CONTENDERS, "our TFLOP/s"], rows)
+
+
 def _name(case: Case) -> str:
     return f"{case[1]}, {case[0]}"
 
@@ -117,4 +137,5 @@ def render(device: str, run: Run) -> str:
     for size in filter(found.of_size, cases.SIZES):
         mean = times(_mean(map(found.speed_up, found.of_size(size))))
         blocks += [f"## {size.capitalize()}: {cases.SIZES[size]}, {mean} Inductor", _races(found, size)]
+    blocks += ["## Matrix products in bfloat16", _products(found)]
     return "\n\n".join([*blocks, "## TMA, where an operand is eligible", _tma(found)])

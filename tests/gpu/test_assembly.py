@@ -1,5 +1,6 @@
 """NVIDIA's own assembler accepts the kernels, with no spills and with the wide loads intact."""
 
+import itertools
 import re
 import subprocess
 from importlib import metadata
@@ -23,6 +24,7 @@ def assemble(ptx, target, folder):
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert set(re.findall(r"(\d+) bytes (?:spill|stack)", done.stderr)) == {"0"}
+    assert "(C75" not in done.stderr  # It has serialised a warpgroup's products, or ignored its registers.
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -55,7 +57,15 @@ def test_user_arithmetic_is_rounded_at_each_step():
 
 @pytest.mark.parametrize(
     ("target", "op"),
-    [("sm_80", "bulk_commit"), ("sm_80", "sync_cluster"), ("sm_90a", "pause"), ("avx2", "sync_block")],
+    [
+        ("sm_80", "bulk_commit"),
+        ("sm_80", "sync_cluster"),
+        ("sm_80", "store_matrices"),
+        ("sm_100", "tiles_commit"),
+        ("gfx942", "copy_commit"),
+        ("sm_90a", "pause"),
+        ("avx2", "sync_block"),
+    ],
 )
 def test_an_instruction_that_the_target_lacks_is_refused_before_llvm(target, op):
     builder = Builder("kernel", (), targets.lookup(target))
@@ -68,3 +78,31 @@ def test_an_instruction_that_the_target_lacks_is_refused_before_llvm(target, op)
 def test_byte_swapped_operands_assemble(target, tmp_path):
     args = [np.ones(1024, dtype) for dtype in (">f4", ">i2", ">f8")]
     assemble(sw.compile(lambda a, b, c: a + b + c, *args, target=target).source("asm"), target, tmp_path)
+
+
+def linear(x, w, bias, residual):
+    return (sw.nn.gelu(x @ w.T + bias) + residual).astype(x.dtype)
+
+
+PRODUCTS = {  # A function, and the shapes of its arguments.
+    "square": (lambda a, b: (a @ b).astype(a.dtype), (4096, 4096), (4096, 4096)),
+    "linear": (linear, (8192, 1024), (4096, 1024), (4096,), (8192, 4096)),
+    "odd": (linear, (1023, 4095), (4095, 4095), (4095,), (1023, 4095)),
+    "gated": (lambda x, a, b: sw.nn.silu(x @ a.T) * (x @ b.T), (4096, 4096), (11008, 4096), (11008, 4096)),
+    "skinny": (lambda x, w: x @ w.T, (16, 4096), (4096, 4096)),
+}
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [*itertools.product(["sm_80", "sm_90a"], PRODUCTS), ("sm_100", "square"), ("sm_120", "linear")],
+)
+def test_products_assemble(target, name, tmp_path):
+    function, *shapes = PRODUCTS[name]
+    ptx = sw.compile(function, *(sw.TensorSpec(s, "bfloat16") for s in shapes), target=target).source("asm")
+    assemble(ptx, target, tmp_path)
+    expected = ["wgmma.mma_async", "setmaxnreg"] if target == "sm_90a" else ["ldmatrix", "mma.sync"]
+    if name in ("square", "linear"):
+        expected += ["cp.async.bulk.tensor", "stmatrix"] if target == "sm_90a" else ["cp.async.cg"]
+        expected += ["cvt.rn.bf16x2.f32"]
+    assert [instruction for instruction in expected if instruction not in ptx] == []

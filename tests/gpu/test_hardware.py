@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import stridewise as sw
+from stridewise import targets
+from stridewise.schedule.matmul import tilings
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or bool(torch.version.hip), reason="it needs an NVIDIA GPU"
@@ -39,6 +41,32 @@ def normal(*shape, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to("cuda", dtype)
 
 
+def whole(*shape, dtype):
+    """Small whole numbers, which any order of summation adds exactly."""
+    return normal(*shape).round().to(dtype)
+
+
+def generated(function, *args, target):
+    """A program whose products are ours, though a GPU's default is cuBLAS."""
+    best = targets.for_compute_capability(*torch.cuda.get_device_capability())
+    if target not in ("sm_80", best):
+        pytest.skip(f"this GPU can't run {target}")
+    program = sw.compile(function, *args, target=target, strict=True)
+    assert [kernel.template for kernel in program.kernels] == ["matmul"]
+    return program
+
+
+def layer(a, b, bias, residual):
+    return (a @ b + bias).relu() + residual
+
+
+def assert_exact(function, *args, target):
+    """Several times, since a race may be lost only now and then."""
+    program, expected = generated(function, *args, target=target), function(*(x.double() for x in args))
+    for _ in range(3):
+        assert torch.equal(program(*args), expected.to(args[0].dtype))
+
+
 def centred(x):
     return x - x.mean()
 
@@ -66,6 +94,31 @@ class TestKernels:
         for start in range(5):
             x = memory[start : start + 64 * 256].view(64, 256)
             assert torch.equal(jitted(x), x * 3)
+
+    @pytest.mark.parametrize("majors", ["KK", "KN", "MK", "MN"])
+    @pytest.mark.parametrize(
+        ("target", "tiling"),
+        [*(("sm_80", t) for t in tilings._FOR_WARPS), *(("sm_90a", t) for t in tilings._FOR_WARPGROUPS)],
+        ids=str,
+    )
+    def test_every_tiling_of_a_product(self, target, tiling, majors, prefer):
+        """Ragged, and with several tasks for each block of a persistent kernel."""
+        prefer(tiling)
+        data, (rows, depth, columns) = functools.partial(whole, dtype=torch.float16), (3080, 520, 4104)
+        a = data(rows, depth) if majors[0] == "K" else data(depth, rows).T
+        b = data(columns, depth).T if majors[1] == "K" else data(depth, columns)
+        assert_exact(layer, a, b, data(columns), data(rows, columns), target=target)
+
+    @pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100", "sm_120"])
+    @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+    def test_products_of_awkward_operands(self, dtype, target):
+        data = functools.partial(whole, dtype=dtype)
+        a, b, bias, residual = data(3, 200, 40), data(3, 40, 264), data(264), data(3, 200, 264)
+        assert_exact(layer, a, b[:1].expand(3, -1, -1), bias, residual[0], target=target)
+        assert_exact(layer, a[..., :37], b[:, :37], bias, data(3, 200, 265)[..., :264], target=target)
+        assert_exact(layer, data(37, 39), data(39, 90)[:, ::2], data(45), data(45, 37).T, target=target)
+        assert_exact(layer, data(8001)[1:].view(200, 40), b[0], bias, residual[0], target=target)
+        assert_exact(lambda x, gate, up: (x @ gate).relu() * (x @ up), a[0], b[0], b[1], target=target)
 
     def test_code_for_an_older_gpu(self):
         x = normal(40, 1000)

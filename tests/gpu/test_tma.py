@@ -29,7 +29,7 @@ def test_an_axis_of_one_in_every_operand_is_dropped_from_the_descriptor(shape):
     program = compiled(spec(*shape), spec(*shape))
     assert chosen(program) == "ab"
     assert "tensor.1d" in program.source("asm")
-    assert all(1 not in operand.shape for operand in program._compilation.steps[0].maps)
+    assert all(1 not in operand.shape for operand in program._explanation.compilation.steps[0].maps)
 
 
 @pytest.mark.parametrize(
