@@ -130,8 +130,8 @@ class TestATileThatIsFilledAndThenWrittenByStmatrix:
         assert_same(self.layer, *args, exact=True, target="sm_90a")
 
     def test_a_fill_that_takes_the_map_of_the_store_is_refused(self, args, monkeypatch):
-        def finish(copy, tile):
-            for _, live, loaded in copy._fetched:
+        def finish(copy):
+            for tile, _, live, loaded in copy._fetched:
                 row = copy.builder.emit("row_address", (copy.thread, copy.thread), I32, 1, GOOD)
                 copy.builder.store(live.select(loaded, 0), tile, row, memory=Memory(Space.SHARED, 16))
 

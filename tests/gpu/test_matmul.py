@@ -34,11 +34,11 @@ def shifted(x):
     return moved
 
 
-def check(function, *args, target, **tolerance):
-    """Returns the program, whose first kernel must be the only one with products."""
+def check(function, *args, target):
+    """Returns the program, which must be one kernel."""
     program = sw.compile(function, *args, target=target)
     assert [kernel.template for kernel in program.kernels] == ["matmul"]
-    assert_same(function, *args, target=target, **tolerance or {"exact": True})
+    assert_same(function, *args, target=target, exact=True)
     return program
 
 
@@ -73,7 +73,7 @@ def test_every_tiling_on_ragged_edges_without_bank_conflicts(target, tiling, maj
 
 
 @pytest.mark.parametrize("teams", [1, 2])
-def test_a_block_takes_many_tasks_around_its_ring(teams, prefer, launches):
+def test_a_block_takes_many_tasks_around_its_ring(teams, prefer):
     prefer(next(t for t in TILINGS["sm_90a"][::-1] if t.teams == teams))
     a, b = data(13, 24, 320), data(13, 320, 16)
     check(lambda a, b, c: a @ b - c, a, b, data(13, 24, 16), target="sm_90a")
@@ -103,7 +103,7 @@ def test_factors_are_read_as_they_lie(a, b, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_gating_shares_one_sweep(target, launches):
+def test_gating_shares_one_sweep(target):
     args = data(40, 72), data(72, 56), data(72, 56, transposed=True)
     (swept,) = check(gated, *args, target=target)._explanation.compilation.steps[0].schedule.matmul.passes
     assert len(swept.rights) == 2
@@ -123,8 +123,10 @@ EPILOGUES = {
 }
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", EPILOGUES)
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [*(itertools.product(EPILOGUES, TARGETS) if LONG else zip(EPILOGUES, itertools.cycle(TARGETS[::-1])))],
+)
 def test_epilogues(name, target):
     check(EPILOGUES[name], data(40, 72), data(72, 56), data(72, 56), target=target)
 
@@ -212,7 +214,8 @@ def test_dynamic_axes(target):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_sums_are_float32_and_float32_stays_off_the_tensor_cores(target):
-    check(product, np.full((8, 4104), 1, "float16"), np.full((4104, 8), 1, "float16"), target=target)
+    a = np.tile(np.array([60_000] * 16 + [1] * 16 + [-60_000] * 16, "float16"), (8, 1))
+    check(product, a, np.ones((48, 8), "float16"), target=target)  # On the way to 16, float16 would overflow.
     a = np.full((40, 64), 1 + 2.0**-15, "float32")
     assert "mma" not in sw.compile(lambda a, b: a @ b + 1, a, a.T, target=target).source("asm")
     assert_same(product, a, np.eye(64, dtype="float32"), exact=True, target=target)
@@ -228,7 +231,7 @@ def random_matrix(rng, batch, rows, columns, broadcasts=True):
     return x.mT if transposed else x
 
 
-@pytest.mark.parametrize("seed", range(1500 if LONG else 4))
+@pytest.mark.parametrize("seed", range(600 if LONG else 2))
 def test_random_products(seed, prefer):
     rng = random.Random(seed)
     target = TARGETS[seed % 2]

@@ -62,14 +62,11 @@ class ThreadCopy:
         self.corner = task(matrix.corner)
         self.offset = self._distance(mine) + self._distance(origin)
         self.limits = {name: limits[name] - mine[name] for name in self.strides}
-        self._fetched: list[tuple[Operand, Value, Value]] = []
+        self._fetched: list[tuple[Value, Value, Value, Value]] = []
 
     def _distance(self, to: Mapping[str, Operand]) -> Value:
-        value = self.builder.value
-        return _sum(
-            value(0),
-            *(value(to[name]).cast(I64) * stride for name, stride in self.strides.items() if name in to),
-        )
+        steps = [(self.builder.value(to.get(name, 0)), stride) for name, stride in self.strides.items()]
+        return _sum(*(count.cast(I64) * stride for count, stride in steps))
 
     def start(self, tile: Value, pieces: Iterable[Operand] | None = None) -> None:
         """Issue the loads. Those that go through registers reach the tile only with `finish`."""
@@ -86,10 +83,10 @@ class ThreadCopy:
             first, last = self.corner + (count > 0).select(offset, 0), builder.op("max", count - 1, 0)
             steps = builder.op("min", lane_numbers(builder, PIECE), last).cast(U32).cast(I64)
             loaded = builder.load(I16, first, steps * self.strides[fast], memory=self.matrix.memory)
-            self._fetched.append((place, first_lanes(count, PIECE), loaded))
+            self._fetched.append((tile, place, first_lanes(count, PIECE), loaded))
 
-    def finish(self, tile: Value) -> None:
-        for place, live, loaded in self._fetched:
+    def finish(self) -> None:
+        for tile, place, live, loaded in self._fetched:
             self.builder.store(live.select(loaded, 0), tile, place, memory=_SHARED)
         self._fetched = []
 
@@ -98,10 +95,10 @@ class ThreadCopy:
         count = self.pieces.size("piece")
         if self.matrix.copying is Copying.PIECES or count <= _IN_FLIGHT:
             self.start(tile)
-            return self.finish(tile)
+            return self.finish()
         with self.builder.count(self.builder.value(0, self.thread.dtype), count, _IN_FLIGHT) as first:
             self.start(tile, [first + k for k in range(_IN_FLIGHT)])
-            self.finish(tile)
+            self.finish()
 
 
 def laid_out(factors: Sequence[Matrix], stage: Value) -> list[Value]:

@@ -7,6 +7,7 @@ turns. Each stage has an mbarrier that says it is full, and one that says it is 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
@@ -192,24 +193,16 @@ class WarpgroupKernel:
         return in_use.get()
 
     def _multiply(self, swept: Pass, stage: Value, me: Thread, totals: Sequence[list[Variable]]) -> None:
-        tiling, shape, count = self.tiling, swept.left.tile, self.tiling.columns // 2
+        """An instruction takes 16 of the depth, 64 rows, and all the columns."""
+        tiling, tile, count = self.tiling, swept.left.tile, self.tiling.columns // 2
         left, *rights = laid_out(swept.factors, stage)
-        left += (shape.layout @ tiling.layout)(warp=me.warp & -(WARPGROUP // WARP))["byte"]
-        for level in range(0, tiling.depth, STEP):
+        left += (tile.layout @ tiling.layout)(warp=me.warp & -(WARPGROUP // WARP))["byte"]
+        for level, first in itertools.product(range(0, tiling.depth, STEP), range(0, tiling.sums, count)):
+            row = tiling.layout(chunk=first * tiling.chunks // tiling.sums)[ROW]
+            rows = tile, tile.offset(row=row, depth=level)
             for factor, right, sums in zip(swept.rights, rights, totals, strict=True):
-                for first in range(0, len(sums), count):
-                    row = tiling.layout(chunk=first * tiling.chunks // len(sums))[ROW]
-                    parts = (
-                        (shape, shape.offset(row=row, depth=level)),
-                        (factor.tile, factor.tile.offset(depth=level)),
-                    )
-                    update(
-                        sums[first : first + count],
-                        "multiply_tiles",
-                        left,
-                        right,
-                        attr=(factor.dtype, *parts),
-                    )
+                attr = factor.dtype, rows, (factor.tile, factor.tile.offset(depth=level))
+                update(sums[first : first + count], "multiply_tiles", left, right, attr=attr)
 
     def _release(self, empty: Value, me: Thread) -> None:
         with self.builder.when(empty.ne(0) & me.lane.eq(0)):

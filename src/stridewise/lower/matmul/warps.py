@@ -1,7 +1,7 @@
 """The main loop where each warp multiplies by itself, from registers.
 
 Every thread copies its share of each step into a ring, several steps ahead. Fragments are loaded one slice
-of the depth ahead, across the one barrier of each step too, so the tensor cores never wait for either.
+of the depth ahead, across the one barrier of each step too, so that products have their operands ready.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class _Sweep:
         self.fragments = [RowMap.of(f.tile, left if f is swept.left else right) for f in swept.factors]
 
     def run(self) -> dict[Node, list[Variable]]:
-        builder, (_, _, depth, _, _, stages, _) = self.builder, self.tiling
+        builder, depth, stages = self.builder, self.tiling.depth, self.tiling.stages
         with builder.count(0, stages - 1) as step:
             self._finish(self._start((step * self.stage_bytes).cast(I32), step * depth))
         reading, writing = (Variable(builder.value(k * self.stage_bytes, I32)) for k in (0, stages - 1))
@@ -77,21 +77,18 @@ class _Sweep:
         builder.effect("copy_wait", (), 0)
         return dict(zip(self.swept.results, self.sums, strict=True))
 
-    def _start(self, stage: Value, level: Value) -> list[tuple[ThreadCopy, Value]]:
+    def _start(self, stage: Value, level: Value) -> list[ThreadCopy]:
         """Begin a step's copies. Past the end of the depth they only fill, which spares the loop a branch."""
         limits = self.task.limits | {DEPTH: clamp(self.depth - level, self.tiling.depth)}
         sharing = self.task, self.thread.number, self.tiling.threads, {DEPTH: level}, limits
-        factors = self.swept.factors
-        copies = [
-            (ThreadCopy(f, *sharing), tile) for f, tile in zip(factors, laid_out(factors, stage), strict=True)
-        ]
-        for copy, tile in copies:
+        copies = [ThreadCopy(factor, *sharing) for factor in self.swept.factors]
+        for copy, tile in zip(copies, laid_out(self.swept.factors, stage), strict=True):
             copy.start(tile)
         return copies
 
-    def _finish(self, copies: list[tuple[ThreadCopy, Value]]) -> None:
-        for copy, tile in copies:
-            copy.finish(tile)
+    def _finish(self, copies: list[ThreadCopy]) -> None:
+        for copy in copies:
+            copy.finish()
         self.builder.effect("copy_commit")
 
     def _await_stage(self) -> None:

@@ -153,10 +153,8 @@ class _MatmulAssembler(Assembler):
             self._aligned[buffer] = max(alignment, self._aligned.get(buffer, 1))
 
     def _stores(self, translator: Translator, results: list[Result]) -> list[Statement]:
-        staged = self.outline.outputs
-        self._outputs += [
-            Staged(self._chunked(staged[r.access]), r.value) for r in results if r.access in staged
-        ]
+        staged, values = self.outline.outputs, {result.access: result.value for result in results}
+        self._outputs = [Staged(self._chunked(operand), values[access]) for access, operand in staged.items()]
         stores = super()._stores(translator, [r for r in results if r.access not in staged])
         for access, walk in translator.walks.items():
             if walk is Walk.FORWARD and self.outline.lanes > 1:

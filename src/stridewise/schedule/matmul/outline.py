@@ -149,7 +149,9 @@ class MatmulOutline(GpuOutline):
         if self._use_bulk:
             spanned = [*self.batch, *axes.values()]
             refusal = "; ".join(refusals(load.attr, load.dtype, spanned, False))
-            if not refusal and any(axis.extent > _MAX_COORDINATE for axis in spanned):
+            if any(axis.extent == 1 for axis in spanned):
+                refusal = "it is a lone row or column"
+            elif not refusal and any(axis.extent > _MAX_COORDINATE for axis in spanned):
                 refusal = "it is too long for 32-bit coordinates"
             copying = copying if refusal else Copying.BULK
         return Operand(load, axes, copying, refusal)
