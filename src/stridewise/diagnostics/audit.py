@@ -19,11 +19,18 @@ from stridewise.ir.graph import Node
 from stridewise.ir.interpret import Array
 from stridewise.ir.layout import Layout
 from stridewise.ir.resize import substituted
-from stridewise.ir.sizes import Binding
+from stridewise.ir.sizes import Binding, hint
 from stridewise.runtime.probe import Probe
 from stridewise.runtime.segments import Key, key_of
+from stridewise.schedule.build import Launch
 
-_DRAWS = 32  # Noise breaks a near tie the other way in about half of them.
+_FEWEST_DRAWS, _MOST_DRAWS, _WORK_FOR_DRAWS = 24, 300, 10**10
+
+
+def draws_for(parts: Iterable[Part]) -> range:
+    """As many as are affordable, since noise picks a given winner of a many-way tie only now and then."""
+    work = sum(hint(part.work.work) for part in parts if isinstance(part.work, Launch))
+    return range(min(max(_WORK_FOR_DRAWS // (work + 1), _FEWEST_DRAWS), _MOST_DRAWS))
 
 
 @dataclass
@@ -70,7 +77,9 @@ class Audit(Probe):
             homes = {
                 node: (values[key], layout) for node, key, layout in self._finished(part) if key in values
             }
-            found = self._check(homes) if findings.draw is None else self._shake(part, homes, findings.draw)
+            found = (
+                self._check(part, homes) if findings.draw is None else self._shake(part, homes, findings.draw)
+            )
             self._known |= found
         if part is self._explanation.parts[-1]:
             self._inputs, self._known = (), {}
@@ -89,13 +98,13 @@ class Audit(Probe):
                     buffer, layout = self._plan.homes[node]
                     yield node, key_of(buffer), substituted(layout, self._sizes)
 
-    def _check(self, homes: dict[Node, tuple[Any, Layout]]) -> dict[Node, Array]:
+    def _check(self, part: Part, homes: dict[Node, tuple[Any, Layout]]) -> dict[Node, Array]:
         reference, findings = self._reference(), self._findings
         found = {node: memory.read(*home) for node, home in homes.items()}
         expected = reference.stored(homes)
 
         def draws() -> Iterator[dict[Node, Array]]:
-            for draw in range(_DRAWS):
+            for draw in draws_for([part]):
                 reference.shake(draw, 0)
                 yield reference.stored(homes)
 

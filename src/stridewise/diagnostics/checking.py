@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.diagnostics.audit import Audit, Findings
+from stridewise.diagnostics.audit import Audit, Findings, draws_for
 from stridewise.diagnostics.differences import Difference, first_difference, float_limits
 from stridewise.diagnostics.memory import copy_to_host
 from stridewise.diagnostics.rehearsal import Rehearsal
@@ -21,7 +21,6 @@ from stridewise.explanation.watch import Watcher
 from stridewise.frontend.numpy.geometry import significant_strides
 from stridewise.ir.interpret import Array
 
-_DRAWS = 24
 _LIBRARY_ERROR = 4  # Epsilons of a tensor's largest element: PyTorch's own kernels vary with the layout.
 
 
@@ -89,7 +88,7 @@ def _blame(name: str, program: Explanation, parts: list[Part], difference: Diffe
 
 def _noisy_runs(rehearsal: Rehearsal, auditor: Watcher, findings: Findings) -> Iterator[dict[str, Array]]:
     """Noise from the kernels passes through library calls, graph breaks and the backward pass as it is."""
-    for findings.draw in range(_DRAWS):
+    for findings.draw in draws_for(part for program in findings.programs for part in program.parts):
         with contextlib.suppress(Exception):  # It may have tipped an index out of range.
             yield _Outcome(rehearsal, auditor).arrays
 
