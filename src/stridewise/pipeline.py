@@ -91,6 +91,7 @@ class TracedCompilation(Compilation):
 
     trace: Trace
     runner: Callable[[], Callable[..., Any]]
+    is_direct: bool = True  # Whether the graph is the whole call, with no wrapper of PyTorch's around it.
 
 
 def compile_trace(trace: Trace, options: Options, arrays: Arrays = NDARRAYS) -> TracedCompilation:

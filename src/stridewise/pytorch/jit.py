@@ -149,7 +149,7 @@ def _compile_call(
         forward.install(imported, compilation)
         return wrapped
 
-    return TracedCompilation(**vars(compilation), trace=traced, runner=runner)
+    return TracedCompilation(**vars(compilation), trace=traced, runner=runner, is_direct=direct)
 
 
 def _needs_no_wrapper(library: TorchTracing, tensors: Sequence[torch.Tensor]) -> bool:
