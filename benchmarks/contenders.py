@@ -20,7 +20,7 @@ OUR_TENSORS = "sw-tensors"  # `sw.jit` on tensors
 PEERS = ("numpy", "eager", "inductor", "jax")
 CONTENDERS = (*PEERS, OURS, OUR_BACKEND, OUR_TENSORS)
 
-_BACKENDS = {"inductor": "inductor", OUR_BACKEND: "stridewise"}
+BACKENDS = {"inductor": "inductor", OUR_BACKEND: "stridewise"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ Bind = Callable[[Workload, Arrays], Runner]
 
 def load(contender: str) -> Bind:
     """Import a contender's library, and return the function that binds workloads for it."""
-    if contender in ("eager", OUR_TENSORS, *_BACKENDS):
+    if contender in ("eager", OUR_TENSORS, *BACKENDS):
         return _load_torch(contender)
     if contender == "jax":
         return _load_jax()
@@ -82,9 +82,9 @@ def _load_torch(contender: str) -> Bind:
 
     def bind(workload: Workload, inputs: Arrays) -> Runner:
         function = getattr(in_torch, workload.name)
-        if contender in _BACKENDS:
+        if contender in BACKENDS:
             torch.compiler.reset()
-            function = torch.compile(function, backend=_BACKENDS[contender], dynamic=False, fullgraph=True)
+            function = torch.compile(function, backend=BACKENDS[contender], dynamic=False, fullgraph=True)
         elif contender == OUR_TENSORS:
             function = decorator(contender)(function)
         else:

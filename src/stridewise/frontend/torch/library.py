@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -58,6 +59,14 @@ def is_impure(target: Any) -> bool:
     return silent or target.namespace != "aten" or torch.Tag.nondeterministic_seeded in target.tags
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TorchCallee(Callee):
+    """With what `call` made it from, for a saved program to make it again."""
+
+    call: tuple[Any, Sequence[Any], dict[str, Any] | None, int | None]
+    operands: list[Node]
+
+
 def call(
     graph: Graph,
     target: Any,
@@ -80,7 +89,7 @@ def call(
             items = "".join([f"{spell(item)}, " for item in value])
             return f"[{items}]" if type(value) is list else f"({items})"
         if type(value) is dict:
-            return "{" + "".join(f"{key!r}: {spell(item)}, " for key, item in value.items()) + "}"
+            return "{" + "".join(f"{spell(key)}: {spell(item)}, " for key, item in value.items()) + "}"
         if type(value) is Node or not is_static(value):
             return operands.setdefault(
                 value if type(value) is Node else graph.size(value), f"a{len(operands)}"
@@ -96,7 +105,9 @@ def call(
     function = _evaluate(f"lambda {bound}: lambda {', '.join(operands.values())}: ({body})")(*constants)
     name = str(target) if isinstance(target, OpOverload) else getattr(target, "__name__", repr(target))
     deliberate |= is_deliberate(args[1] if name == "with_effects" else target)
-    callee = Callee(name, function, deliberate, why)
+    callee = TorchCallee(
+        name, function, deliberate, why, call=(target, args, kwargs, results), operands=[*operands]
+    )
     return graph.call(callee, list(operands), 1 if results is None else results, impure or is_impure(target))
 
 
