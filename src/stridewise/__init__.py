@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
@@ -30,6 +31,7 @@ __all__ = [
     "compile",
     "explain",
     "jit",
+    "load",
     "profile",
 ]
 
@@ -57,6 +59,13 @@ def compile(
     `outputs` fixes the layouts of the array results, in order.
     """
     return compile_program(function, args, _options_for(function, options), outputs)
+
+
+def load(path: str | os.PathLike[str]) -> Program:
+    """The program that `Program.save` wrote. The file is executable code: load only those that you trust."""
+    from stridewise.program.loaded import Loaded
+
+    return Loaded(path)
 
 
 def __getattr__(name: str) -> Any:

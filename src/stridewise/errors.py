@@ -30,3 +30,18 @@ class NeedsSize(Untraceable):
 
 class Deviation(Exception):
     """A compiled call met data it was not traced for, such as a result whose shape depends on values."""
+
+
+KNOWN: dict[str, type[Exception]] = {
+    kind.__name__: kind
+    for kind in (
+        *(Exception, ArithmeticError, AssertionError, FloatingPointError, IndexError, KeyError, LookupError),
+        *(NotImplementedError, OverflowError, RuntimeError, TypeError, ValueError, ZeroDivisionError),
+        *(LayoutError, StridewiseError),
+    )
+}
+"""The errors that a program can raise by itself, with only a message, and that a saved one can name."""
+
+
+def nearest_known(kind: type[BaseException]) -> type[Exception]:
+    return next((base for base in kind.__mro__ if base in KNOWN.values()), Exception)

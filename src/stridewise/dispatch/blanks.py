@@ -25,9 +25,10 @@ from stridewise.frontend.capture.session import Refusal, Trace, definition_of, t
 from stridewise.frontend.capture.trees import replace_leaves
 from stridewise.frontend.numpy.blanks import BlankTracing
 from stridewise.frontend.numpy.geometry import Blank, alias_of
+from stridewise.frontend.numpy.trace import DYNAMIC_AXIS
 from stridewise.frontend.products import Products
 from stridewise.ir.layout import TensorSpec
-from stridewise.ir.sizes import Size, Symbols, hint, is_static
+from stridewise.ir.sizes import Size, Symbols, compare, hint, is_static
 
 MAX_TRACES = 128
 # The sizes of a first trace: large, divisible in many ways, and unlike the static sizes in real programs.
@@ -47,13 +48,13 @@ class Attempt:
 
     def __post_init__(self) -> None:
         self._passes = self.symbols.tester()
+        self._fixed = [(place, size) for place, size in enumerate(self.sizes) if size < 2]
 
-    def serves(self, sizes: Sizes, args: Callable[[], tuple[Any, ...]]) -> bool:
-        fixed = all(ours == theirs for ours, theirs in zip(self.sizes, sizes, strict=True) if ours < 2)
-        if not fixed or not self._passes(sizes):
-            return False
-        given = args() if self.script else ()
-        return not self.script or plain_entry(self.script, Form(len(given), False, True))(given, {}) is PLAIN
+    def has_sizes(self, sizes: Sizes) -> bool:
+        return all(sizes[place] == size for place, size in self._fixed) and self._passes(sizes)
+
+    def has_arguments(self, args: tuple[Any, ...]) -> bool:
+        return not self.script or plain_entry(self.script, Form(len(args), False, True))(args, {}) is PLAIN
 
 
 class _Released(weakref.ref[Any]):
@@ -105,6 +106,8 @@ class Blueprint:
         try:
             traced = trace(self.function, args, {}, library, self.history, self.outputs)
         except Refusal as refusal:
+            for size in symbols.unequal[-1] if symbols.unequal else ():
+                compare(size, "!=", 1)  # Sizes that differ may still broadcast.
             return Attempt(sizes, symbols, refusal, refusal.script)
         examples = enumerate(given.example for given in traced.script.inputs)
         traced.layouts = {slot: alias_of(x) for slot, x in examples if type(x) is Blank or is_array(x)}
@@ -138,16 +141,30 @@ class Blueprint:
         return first
 
     def explore(self, principal: Attempt) -> list[Attempt]:
-        """Attempts that between them serve all the sizes that probing finds, nearest to `principal` first."""
-        found = [principal]
-        small = itertools.product(range(4), repeat=len(principal.sizes)) if len(principal.sizes) < 4 else ()
-        near = (sizes for attempt in found for sizes in _neighbours(attempt))  # It sees `found` grow.
-        for sizes in itertools.chain(near, small):
+        """Attempts that between them serve all the sizes that probing finds. In case there are too many,
+        those for sizes of 2 or more come first, then those with a 1, and then the empty ones."""
+        found, seen, count = [principal], {principal.sizes}, len(principal.sizes)
+
+        def probes(least: int) -> Iterator[Sizes]:
+            yield from (sizes for attempt in found for sizes in _neighbours(attempt, least))  # It grows.
+            yield from itertools.product(range(least, 4), repeat=count) if count < 4 else ()
+
+        for sizes in itertools.chain(*map(probes, (2, 1, 0))):
             if len(found) >= MAX_TRACES:
                 break
-            if not any(attempt.serves(sizes, lambda: self._blanks(sizes)) for attempt in found):  # noqa: B023
+            if sizes not in seen and not any(self._serves(attempt, sizes) for attempt in found):
                 found.append(self._attempt_in_any_case(sizes))
+            seen.add(sizes)
+        if len(self.arguments.layouts) > 1:
+            tangled = [self.attempt(each.sizes, overlap=True) for each in found if _writes(each)]
+            found += filter(_writes, tangled)
         return found
+
+    def _serves(self, attempt: Attempt, sizes: Sizes) -> bool:
+        if not attempt.has_sizes(sizes):
+            return False
+        has_more_guards = attempt.script and DYNAMIC_AXIS in attempt.script.reasons.values()
+        return not has_more_guards or attempt.has_arguments(self._blanks(sizes))
 
     def _attempt_in_any_case(self, sizes: Sizes) -> Attempt:
         try:
@@ -184,6 +201,10 @@ def with_blanks(args: Sequence[Any], blanks: Sequence[Any]) -> tuple[Any, ...]:
     )
 
 
+def _writes(attempt: Attempt) -> bool:
+    return isinstance(attempt.outcome, Trace) and any(x.op == "write" for x in attempt.outcome.graph.effects)
+
+
 def _needs_size(refusal: Refusal) -> bool:
     return isinstance(refusal.__cause__, NeedsSize)
 
@@ -199,10 +220,11 @@ def _symbol(size: Any) -> int | None:
 
 
 def _demand(attempt: Attempt) -> tuple[int | None, int]:
-    """The symbol that a failed trace last found unequal to something, and that other size."""
+    """The symbol that a failed trace last found unequal to another size, dynamic if any, and that size."""
     refusal = attempt.outcome
     assert isinstance(refusal, Refusal)
-    for pair in attempt.symbols.unequal[-1:]:
+    latest_first = attempt.symbols.unequal[::-1]
+    for pair in sorted(latest_first, key=lambda pair: any(map(is_static, pair))):
         for size, other in (pair, pair[::-1]):
             # The message of a failed assertion may ask for the size.
             is_fault = refusal.raised or (_needs_size(refusal) and not is_static(other))
@@ -211,7 +233,7 @@ def _demand(attempt: Attempt) -> tuple[int | None, int]:
     return None, 0
 
 
-def _neighbours(attempt: Attempt) -> Iterator[Sizes]:
+def _neighbours(attempt: Attempt, least: int) -> Iterator[Sizes]:
     """The sizes that differ in one place: by values on either side of each guard, and a spread of others."""
     values = {*_PROBES, *(n + step for n in attempt.sizes for step in (-1, 0, 1))}
     for size, _ in attempt.symbols.guards:
@@ -220,7 +242,7 @@ def _neighbours(attempt: Attempt) -> Iterator[Sizes]:
             abs(terms.get((), 0) // factor) + step for factor in terms.values() for step in (-1, 0, 1)
         )
     general = sorted((n for n in values if n > 1), key=lambda n: abs(math.log(n / _TYPICAL[0])))
-    for value, place in itertools.product([*general, 1, 0], range(len(attempt.sizes))):
+    for value, place in itertools.product([*general, *range(1, least - 1, -1)], range(len(attempt.sizes))):
         sizes = (*attempt.sizes[:place], value, *attempt.sizes[place + 1 :])
         if math.prod(sizes) <= max(_MAX_ELEMENTS, math.prod(attempt.sizes)):
             yield sizes

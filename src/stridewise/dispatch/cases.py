@@ -20,7 +20,7 @@ from stridewise.dispatch.libraries import (
     is_plain_array,
     layout_of,
 )
-from stridewise.errors import StridewiseError, Untraceable
+from stridewise.errors import DeviceError, StridewiseError, Untraceable
 from stridewise.explanation import text, watch
 from stridewise.explanation.parts import Explanation
 from stridewise.frontend.capture.session import Trace
@@ -29,6 +29,7 @@ from stridewise.ir.resize import resized
 from stridewise.ir.sizes import Binding, Symbols
 from stridewise.options import Options
 from stridewise.pipeline import compile_graph
+from stridewise.runtime.arrays import GpuArrays
 from stridewise.runtime.native import runtime
 from stridewise.runtime.probe import Probe
 
@@ -85,6 +86,12 @@ class Case:
     def explanation(self, sizes: Sequence[int], host: Host) -> Explanation:
         """Plan for these sizes, without linking."""
         trace = self.trace
+        has_products = any(node.op == "contract" for node in trace.graph.nodes)
+        if has_products and isinstance(host.arrays, GpuArrays) and not self._options.target:
+            raise DeviceError(
+                f"{self._name} multiplies matrices on a CPU, but got arrays on a GPU. Compile it with "
+                "that target."
+            )
         graph, outputs = resized(trace.graph, [output.memory for output in trace.outputs], sizes, host.callee)
         try:
             compilation = compile_graph(graph, outputs, self._options, host.arrays)
@@ -100,9 +107,7 @@ class Case:
             key = tuple(map(foreign_signature, arrays))
         if not (plan := self._by_layouts.get(key)):
             plan = (
-                self._plan(sizes, host_of(arrays, self.trace.library))
-                if self._accepts(sizes, arrays)
-                else True
+                self._plan(sizes, host_of(arrays, self.trace.place)) if self._accepts(sizes, arrays) else True
             )
             if len(self._by_layouts) >= MAX_LAYOUTS:
                 self._by_layouts.clear()

@@ -139,6 +139,12 @@ def plain_entry(script: Script, form: Form) -> Entry:
     return _define(script, form, ["return PLAIN"])
 
 
+def unguarded_entry(script: Script, form: Form) -> Entry:
+    """Tells whether a call passes a script's guards, and lets the errors of its arithmetic through."""
+    entry = _define(script, form, ["return PLAIN"], caught="()")
+    return lambda args, kwargs: entry(args, kwargs) is PLAIN
+
+
 def _guard_arrays(trace: Trace, form: Form, arrays: Arrays) -> None:
     """The layouts that the dispatcher has not matched, and overlap."""
     script, signature, overlaps = trace.script, arrays.signature, arrays.overlaps
@@ -168,10 +174,10 @@ def _overlap_tests(trace: Trace, arrays: Sequence[str]) -> dict[str, str]:
     return {", ".join(dict.fromkeys([given.variable, *arrays])): given.label for given in apart}
 
 
-def _define(script: Script, form: Form, body: list[str]) -> Entry:
+def _define(script: Script, form: Form, body: list[str], caught: str = "Exception") -> Entry:
     unpacking = f"({''.join(f'a{k}, ' for k in range(form.positional))}) = args"
     guards = [unpacking, *([] if form.flat or form.keywords else ["if kwargs: return MISS"]), *script.lines]
-    lines = ["try:", *(f"    {line}" for line in guards), "except Exception:", "    return MISS", *body]
+    lines = ["try:", *(f"    {line}" for line in guards), f"except {caught}:", "    return MISS", *body]
     namespace = {**script.constants, "__name__": __name__, "MISS": MISS, "PLAIN": PLAIN}
     exec(_compile("\n    ".join(["def entry(args, kwargs):", *lines])), namespace)
     entry: Entry = namespace.pop("entry")

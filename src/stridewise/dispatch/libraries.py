@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.errors import DeviceError, StridewiseError
+from stridewise.errors import DeviceError
 from stridewise.frontend.capture.library import Library, Session
 from stridewise.frontend.capture.session import Trace
 from stridewise.frontend.numpy import NumpyTracing
@@ -114,8 +114,17 @@ class _TensorHost(Host):
 NUMPY = Host(NDARRAYS, Dialect())
 
 
-def host_of(arrays: Sequence[Any], library: str) -> Host:
-    """For a call of a graph that was traced with this library."""
+def host_of(arrays: Sequence[Any], device: str | None) -> Host:
+    """For a call of a graph that was traced on NumPy's arrays, or on tensors on a `device`."""
+    if device:
+        for array in arrays:  # A number comes as a tensor with no axes, in host memory.
+            if place_of(array) != f"tensors on {device}" and not (
+                is_tensor(array) and not array.ndim and array.is_cpu
+            ):
+                raise DeviceError(
+                    f"expected tensors on {device}, as the program was compiled for, found {place_of(array)}"
+                )
+        return tensor_host(sys.modules["torch"].device(device))
     places = list(dict.fromkeys(map(place_of, arrays)))
     if len(places) > 1:
         raise DeviceError(
@@ -124,8 +133,6 @@ def host_of(arrays: Sequence[Any], library: str) -> Host:
         )
     if arrays and is_tensor(arrays[0]):
         return tensor_host(arrays[0].device)
-    if library == "torch":
-        raise StridewiseError(f"expected tensors, as the program was compiled for, found {places[0]}")
     return (
         _cupy_host(sys.modules["cupy"], arrays[0].data.device_id) if arrays and is_cupy(arrays[0]) else NUMPY
     )

@@ -143,7 +143,7 @@ class TensorSpec:
     def layout_at(self, shape: Sequence[int]) -> Layout:
         """The layout for one shape, which may be symbolic."""
         dtype = dtypes.BY_NAME[self.dtype]
-        strides = _spanning(shape, self.strides, self.order)
+        strides = _spanning(self.shape, shape, self.strides, self.order)
         return Layout(dtype, tuple(shape), tuple(stride * dtype.size for stride in strides))
 
     @property
@@ -202,14 +202,14 @@ def _extents(numbers: Sequence[int | None]) -> Extents:
     return tuple(None if number is None else operator.index(number) for number in numbers)
 
 
-def _spanning(shape: Sequence[int], strides: Extents, order: Sequence[int]) -> Shape:
+def _spanning(declared: Extents, shape: Sequence[int], strides: Extents, order: Sequence[int]) -> Shape:
     """The strides, with each None replaced by the span of the next faster axis that takes up memory."""
     filled, span = [stride or 0 for stride in strides], 1
     for axis in reversed(order):
         if strides[axis] is None:
             filled[axis] = span
-        if filled[axis] and shape[axis] not in (0, 1):
-            span = abs(filled[axis]) * shape[axis]
+        if filled[axis] and declared[axis] not in (0, 1):
+            span = abs(filled[axis]) * max(shape[axis], 1)
     return tuple(filled)
 
 
@@ -217,6 +217,8 @@ def _settled(shape: Extents, strides: Extents, order: Sequence[int] | None) -> t
     """The strides with None only where they vary, and the order that gives those."""
     if order is None:
         order = sorted(range(len(shape)), key=lambda k: -math.inf if (s := strides[k]) is None else -abs(s))
-    small, large = (_spanning([size if n is None else n for n in shape], strides, order) for size in (2, 3))
+    small, large = (
+        _spanning(shape, [size if n is None else n for n in shape], strides, order) for size in (2, 3)
+    )
     settled = tuple(a if a == b else None for a, b in zip(small, large, strict=True))
     return settled, tuple(order) if None in settled else ()

@@ -10,10 +10,12 @@ import torch
 
 from stridewise.errors import StridewiseError
 from stridewise.frontend.numpy.calls import Dialect
+from stridewise.frontend.numpy.geometry import alias_of, byte_bounds
 from stridewise.frontend.torch.library import conform
-from stridewise.frontend.torch.overlap import overlap_test
+from stridewise.frontend.torch.overlap import overlap_test, span_of
 from stridewise.ir.dtypes import BY_NAME
 from stridewise.ir.graph import Alias
+from stridewise.ir.interpret import array_view
 
 _TWINS: dict[Any, Callable[..., Any]] = {np.matmul: torch.matmul, np.dot: torch.matmul}
 
@@ -26,20 +28,12 @@ class TensorDialect(Dialect):
 
     def placed(self, known: Any) -> Any:
         if isinstance(known, torch.Tensor):
-            dtype, shape, strides, source = known.dtype, known.shape, known.stride(), known
-        elif min(known.strides, default=0) < 0 or not known.dtype.isnative:
+            return known
+        if min(known.strides, default=0) < 0 or not known.dtype.isnative:
             raise StridewiseError(
                 "expected NumPy or CuPy arrays, since no tensor can lie as a captured array does"
             )
-        else:
-            dtype, shape = getattr(torch, known.dtype.name), known.shape
-            strides = tuple(stride // known.itemsize for stride in known.strides)
-            source = (
-                torch.from_numpy(np.array(known, order="C").reshape(-1).view(np.uint8))
-                .view(dtype)
-                .reshape(shape)
-            )
-        return conform(source.to(self._device), dtype, tuple(shape), strides)
+        return from_numpy(known, getattr(torch, known.dtype.name), self._device)
 
     def runnable(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if function not in _TWINS:
@@ -67,6 +61,25 @@ def layout_of(tensor: torch.Tensor) -> Alias:
     return Alias(
         dtype, tuple(tensor.shape), tuple(stride * tensor.itemsize for stride in tensor.stride()), 0, True
     )
+
+
+def to_numpy(tensor: torch.Tensor) -> Any:
+    """Its elements as raw bytes of their size, with the same strides."""
+    plain = tensor.detach().resolve_conj().resolve_neg()
+    memory = plain.as_strided((span_of(plain) // plain.itemsize,), (1,)).cpu().view(torch.uint8).numpy()
+    return array_view(memory, layout_of(plain)._replace(dtype=np.dtype(f"V{plain.itemsize}")))
+
+
+def from_numpy(array: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A tensor that lies as the array does, and has the same bytes."""
+    size = byte_bounds(alias_of(array))[1] if array.size else array.itemsize
+    memory = (
+        array_view(array, Alias(np.dtype(np.uint8), (size,), (1,), 0, True))
+        if array.size
+        else np.zeros(size, np.uint8)
+    )
+    strides = [stride // array.itemsize for stride in array.strides]
+    return torch.from_numpy(memory).view(dtype).to(device).as_strided(array.shape, strides)
 
 
 def overlaps(tensor: torch.Tensor, *others: torch.Tensor) -> bool:

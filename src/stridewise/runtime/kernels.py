@@ -14,6 +14,7 @@ from stridewise.targets import Target
 
 MAX_LOADED = 1024
 _NAME = "kernel"
+_shipped: dict[str, bytes] = {}
 
 
 def llvm_text(schedules: Mapping[str, Schedule], target: Target) -> str:
@@ -21,11 +22,26 @@ def llvm_text(schedules: Mapping[str, Schedule], target: Target) -> str:
     return emit([lower(name, schedule, target) for name, schedule in schedules.items()], target)
 
 
+def code_name(schedule: Schedule, target: Target) -> str:
+    """It changes with the schedule, the CPU, LLVM and this compiler."""
+    return disk.name_of(repr(target) + schedule.key)
+
+
+def object_code(schedule: Schedule, target: Target) -> bytes:
+    return _shipped.get(code_name(schedule, target)) or disk.cached(
+        repr(target) + schedule.key, lambda: machine.object_code(llvm_text({_NAME: schedule}, target), target)
+    )
+
+
+def ship(code: Mapping[str, bytes]) -> None:
+    """Offer this process the machine code from a saved program, by `code_name`. It never reaches the disk."""
+    if len(_shipped) > MAX_LOADED:
+        _shipped.clear()
+    _shipped.update(code)
+
+
 @functools.lru_cache(maxsize=MAX_LOADED)
 def load(schedule: Schedule, target: Target) -> tuple[int, machine.LoadedCode]:
     """A kernel's address, and the object that keeps it there."""
-    code = disk.cached(
-        repr(target) + schedule.key, lambda: machine.object_code(llvm_text({_NAME: schedule}, target), target)
-    )
-    loaded = machine.LoadedCode(code)
+    loaded = machine.LoadedCode(object_code(schedule, target))
     return loaded.address(_NAME), loaded

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import builtins
 import dis
 import functools
 import re
 import sys
 from dataclasses import dataclass
 from itertools import pairwise
-from types import CodeType
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
 
-from stridewise.ir.graph import Origin
+from stridewise.errors import nearest_known
+from stridewise.ir.graph import Failure, Origin
 
 REDIRECTED = {"__class__": "<class>", "dtype": "<dtype>"}
 """`x.__class__` and `x.dtype.type` would hand traced code a real class, whose calls nothing sees. NumPy and
 `isinstance` need those attributes as they are, so the user's code is made to ask for these instead."""
 
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
+_CHECK_FAILED = "a check of array data failed"
+_CALLING = re.compile("CALL|PUSH_NULL|RAISE|EXTENDED_ARG")
 _CONTROL_FLOW = re.compile("JUMP|RETURN|RAISE|YIELD|FOR_ITER")
 
 
@@ -60,24 +65,46 @@ def _prepare(code: CodeType, outside_cells: frozenset[str], findings: Findings) 
     )
 
 
+class RaisingBranch(NamedTuple):
+    outcome: bool  # Of the test that leads to it.
+    steps: list[dis.Instruction]
+
+    def failure(self, namespace: dict[str, Any]) -> Failure:
+        """What it raises, as far as its text tells: for a program that can't run the function to see."""
+        value = None
+        for place, step in enumerate(self.steps):
+            if step.opname == "LOAD_GLOBAL":
+                value = namespace.get(step.argval, vars(builtins).get(step.argval))
+            elif step.opname in _ATTRIBUTE_READS:
+                value = vars(value).get(step.argval) if type(value) is ModuleType else None
+            elif step.opname in ("LOAD_ASSERTION_ERROR", "LOAD_COMMON_CONSTANT"):
+                value = AssertionError
+            if isinstance(value, type) and issubclass(value, Exception):
+                given = [x for x in self.steps[place + 1 :] if not _CALLING.search(x.opname)]
+                is_told = [x.opname for x in given] == ["LOAD_CONST"]
+                return Failure(nearest_known(value), str(given[0].argval) if is_told else _CHECK_FAILED)
+        return Failure(AssertionError, _CHECK_FAILED)
+
+
 @functools.lru_cache(maxsize=256)
-def raising_branches(code: CodeType) -> dict[int, bool]:
-    """For the offset of each truth test that leads straight to a `raise`, the outcome that does."""
+def raising_branches(code: CodeType) -> dict[int, RaisingBranch]:
+    """By the offset of each truth test that leads straight to a `raise`."""
     steps = list(dis.get_instructions(code))
     places = {step.offset: place for place, step in enumerate(steps)}
 
-    def raises(start: int) -> bool:
-        ends = (step.opname for step in steps[start:] if _CONTROL_FLOW.search(step.opname))
-        return next(ends, None) == "RAISE_VARARGS"
+    def raising(start: int) -> list[dis.Instruction]:
+        end = next((k for k in range(start, len(steps)) if _CONTROL_FLOW.search(steps[k].opname)), start)
+        return steps[start : end + 1] if steps[end].opname == "RAISE_VARARGS" else []
 
     found = {}
     for place, step in enumerate(steps):
         if step.opname.startswith("POP_JUMP") and step.opname.endswith(("TRUE", "FALSE")):
             jumps_if = step.opname.endswith("TRUE")
-            if (on_jump := raises(places[step.argval])) != raises(place + 1):
-                found[step.offset] = jumps_if == on_jump
+            on_jump, otherwise = raising(places[step.argval]), raising(place + 1)
+            if bool(on_jump) != bool(otherwise):
+                found[step.offset] = RaisingBranch(jumps_if == bool(on_jump), on_jump or otherwise)
                 if steps[place - 1].opname in ("TO_BOOL", "COMPARE_OP"):  # They make the test, from 3.13.
-                    found[steps[place - 1].offset] = jumps_if == on_jump
+                    found[steps[place - 1].offset] = found[step.offset]
     return found
 
 

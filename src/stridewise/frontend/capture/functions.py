@@ -50,9 +50,9 @@ class Functions:
         for k, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
             holder = script.constant(cell) if variable in script.constants else f"{variable}.__closure__[{k}]"
             cells.append(CellType(outside.part(cell.cell_contents, f"{holder}.cell_contents", name)))
-        fetch = functools.partial(self._global_or_builtin, function.__globals__)
         importer = functools.partial(self._import, function.__globals__)
-        copy = FunctionType(code, Globals(fetch, {"__import__": importer}, of_user), None, None, tuple(cells))
+        namespace = Globals(function.__globals__, self._global_or_builtin, {"__import__": importer}, of_user)
+        copy = FunctionType(code, namespace, None, None, tuple(cells))
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):  # Defaults that are added later can't matter to a call that works.
                 setattr(copy, name, outside.field(source, name))

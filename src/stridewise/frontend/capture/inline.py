@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import functools
 from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType
 from typing import Any
@@ -21,7 +20,7 @@ class Inliner:
         }
 
     def copy(self, function: FunctionType) -> FunctionType:
-        namespace = Globals(functools.partial(self._global, function.__globals__), self._builtins, False)
+        namespace = Globals(function.__globals__, self._global, self._builtins, False)
         cells = tuple(CellType(self.trusted(cell.cell_contents)) for cell in function.__closure__ or ())
         copy = FunctionType(function.__code__, namespace, None, function.__defaults__, cells)
         copy.__kwdefaults__ = function.__kwdefaults__

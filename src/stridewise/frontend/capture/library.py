@@ -7,7 +7,7 @@ from types import FunctionType
 from typing import Any, NamedTuple, Protocol
 
 from stridewise.frontend.capture.script import Script
-from stridewise.ir.graph import Graph, Node
+from stridewise.ir.graph import Failure, Graph, Node
 from stridewise.ir.layout import TensorSpec
 
 
@@ -20,8 +20,8 @@ class Session(Protocol):
     def mark_line(self) -> None:
         """Stamp the nodes that follow with the user's current line."""
 
-    def raising_outcome(self) -> bool | None:
-        """If the user's code is testing a value only to raise an error, the truth value that raises."""
+    def raising_outcome(self) -> tuple[bool, Failure] | None:
+        """If the user's code is testing a value only to raise an error, which truth value raises what."""
 
     def inline(self, function: FunctionType) -> Callable[..., Any]:
         """A copy of the library's own Python function whose globals are stand-ins. It adds no guards."""

@@ -109,12 +109,14 @@ class TypeStandIn:
 class Globals(dict[str, Any]):
     """The globals of a traced copy. Each name is fetched when the code first asks for it."""
 
-    def __init__(self, fetch: Callable[[str], Any], builtins: dict[str, Any], of_user: bool) -> None:
+    def __init__(
+        self, original: dict[str, Any], fetch: Callable[..., Any], builtins: dict[str, Any], of_user: bool
+    ) -> None:
         super().__init__(__builtins__=builtins)
-        self.fetch, self.of_user = fetch, of_user
+        self.original, self.fetch, self.of_user = original, fetch, of_user
 
     def __missing__(self, name: str) -> Any:
-        self[name] = value = self.fetch(name)
+        self[name] = value = self.fetch(self.original, name)
         return value
 
 

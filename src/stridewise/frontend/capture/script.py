@@ -56,6 +56,14 @@ class Input(NamedTuple):
     label: str  # How `explain` names it.
 
 
+class Formula(NamedTuple):
+    """How a value that is no Size follows from dynamic axes."""
+
+    function: Callable[..., Any]
+    operands: list[str]
+    example: Any
+
+
 class Script:
     def __init__(self) -> None:
         self.lines: dict[str, None] = {}
@@ -65,6 +73,9 @@ class Script:
         self._variables: dict[str, str] = {}
         self._slots: dict[str, int] = {}
         self.reasons: dict[str, str] = {}  # For each guard's line, the thing that it watches.
+        # What an export needs, which can't run the lines: each Symbol's Size or example, and the formulas.
+        self.numbers: dict[str, Any] = {}
+        self.formulas: dict[str, Formula] = {}
 
     def copy(self) -> Script:
         """One that can be added to without changing this one."""
@@ -160,7 +171,9 @@ class Script:
         variable = self.let(
             spelling.format(*names) if spelling else f"{self.constant(function)}({', '.join(names)})"
         )
-        label = symbols[0].label
+        if is_dynamic and size is None:
+            self.formulas[variable] = Formula(function, names, example)
+        label = max(symbols, key=lambda x: x.is_dynamic).label
         if not is_number(example):
             self.require_equal(variable, example, label)
             return example
@@ -251,6 +264,7 @@ class Symbol:
     ) -> None:
         self.script, self.variable, self.example, self.label = script, variable, example, label
         self.is_dynamic, self.extent = is_dynamic, size
+        script.numbers[variable] = script.numbers.get(variable, example) if size is None else size
 
     def pin(self) -> Any:
         if self.is_dynamic:
@@ -269,6 +283,8 @@ class Symbol:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__array"):
             raise AttributeError(name)
+        if name in ("dtype", "shape", "ndim", "size", "itemsize"):  # These follow from its type.
+            return getattr(self.example, name)
         if not callable(getattr(self.example, name)):
             return self.script.derive(getattr, self, name)
         method = getattr(type(self.example), name)

@@ -9,7 +9,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from types import CodeType, FrameType, FunctionType
-from typing import Any
+from typing import Any, cast
 
 from stridewise.errors import LayoutError, Untraceable
 from stridewise.frontend.capture.bytecode import raising_branches
@@ -22,7 +22,7 @@ from stridewise.frontend.capture.proxies import Globals, Source, is_traced_code
 from stridewise.frontend.capture.results import Results
 from stridewise.frontend.capture.script import Script
 from stridewise.frontend.capture.stand_ins import StandIns
-from stridewise.ir.graph import Alias, Graph, Origin
+from stridewise.ir.graph import Alias, Failure, Graph, Origin
 from stridewise.ir.layout import TensorSpec
 
 
@@ -36,7 +36,7 @@ class Trace:
     result: str  # The expression that builds the result from the converted outputs r0, r1...
     arrays: list[Source]  # Every outside array. The caller guards their layouts and overlap.
     layouts: dict[int, Alias] = dataclasses.field(default_factory=dict)  # By slot, if traced on blanks.
-    library: str = "numpy"  # Whose functions the graph calls.
+    place: str | None = None  # The device of the tensors that it was traced on, if it was.
 
     def forget_examples(self) -> None:
         """Let go of the traced call's arrays, once their guards are written."""
@@ -144,11 +144,16 @@ class _Session:
 
     def mark_line(self) -> None:
         if frame := _user_frame():
-            self.graph.origin = Origin(frame.f_code.co_filename, frame.f_lineno)
+            origin = Origin(frame.f_code.co_filename, frame.f_lineno)
+            if self.graph.symbols and origin != self.graph.origin:
+                self.graph.symbols.unequal.clear()  # The function has lived with those.
+            self.graph.origin = origin
 
-    def raising_outcome(self) -> bool | None:
+    def raising_outcome(self) -> tuple[bool, Failure] | None:
         frame = _user_frame()
-        return raising_branches(frame.f_code).get(frame.f_lasti) if frame else None
+        if not frame or not (branch := raising_branches(frame.f_code).get(frame.f_lasti)):
+            return None
+        return branch.outcome, branch.failure(cast(Globals, frame.f_globals).original)
 
     def inline(self, function: FunctionType) -> Callable[..., Any]:
         return self._inliner.copy(function)

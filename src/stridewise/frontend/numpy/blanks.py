@@ -8,6 +8,7 @@ from typing import Any
 from stridewise.frontend.capture.library import Output, Session
 from stridewise.frontend.numpy import NumpyTracing
 from stridewise.frontend.numpy.geometry import Blank
+from stridewise.frontend.numpy.trace import DYNAMIC_AXIS
 from stridewise.frontend.numpy.tracer import Array
 from stridewise.frontend.products import Products
 from stridewise.ir.sizes import Symbols, is_static
@@ -21,7 +22,7 @@ class BlankTracing(NumpyTracing):
         super().__init__(session, products)
         self.graph.symbols = symbols if symbols.slots else None
         for slot, size in enumerate(sizes):
-            self.script.slot(f"x{slot}", size, "a dynamic axis")
+            self.script.slot(f"x{slot}", size, DYNAMIC_AXIS)
             if f"x{slot}" not in symbols.slots:
                 self.script.define(f"x{slot}", str(size))
 

@@ -299,7 +299,7 @@ def concatenate(
         raise Unsupported("it concatenates Python numbers")
     parts = [asarray(trace, x).ravel() if axis is None else asarray(trace, x) for x in arrays]
     values, axis = [part.read() for part in parts], trace.concrete(0 if axis is None else axis)
-    patterns = [geometry.pattern_of(part.alias) for part in parts]
+    patterns = [geometry.pattern_of(part.alias, may_grow=True) for part in parts]
     dtype = dtype if dtype is None else trace.dtype(dtype)
     expected = geometry.forecast(_concatenation, *patterns, axis=axis, dtype=dtype, casting=casting)
     axis, kind = normalize_axis_index(axis, parts[0].ndim), element_type(expected.dtype)

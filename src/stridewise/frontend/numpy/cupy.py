@@ -153,7 +153,7 @@ class CupyTracing(NumpyTracing):
         for node in self.graph.effects:
             if node.op == "call" and node.attr.name in HOST_ONLY_CALLS:
                 raise Untraceable(f"it needs a {node.attr.name} that only NumPy can make")
-            if node.op == "check" and node.attr.error is ValueError:
+            if node.op == "check" and node.attr.error is ValueError and node.attr not in self.raised_by_user:
                 raise Untraceable(f'CuPy may not raise NumPy\'s error "{node.attr.message}"')
         if any(type(self.script.constants.get(given.variable)) is np.ndarray for given in self.script.inputs):
             raise Untraceable("it computes with a NumPy array beside CuPy's")

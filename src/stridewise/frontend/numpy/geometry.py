@@ -151,7 +151,7 @@ def order_of(array: Alias | NumpyArray) -> Order:
     return tuple(sorted(range(len(shape)), key=lambda axis: (-abs(strides[axis]), shape[axis] == 1)))
 
 
-def _ranked(shape: Shape, strides: Shape) -> Shape:
+def _ranked(shape: Shape, strides: Shape, may_grow: bool = False) -> Shape:
     """Plain ints for the strides, with guards under which NumPy orders the axes as it does for those."""
     if sizes.is_static(shape + strides):
         return strides
@@ -159,7 +159,8 @@ def _ranked(shape: Shape, strides: Shape) -> Shape:
     falling = sorted(filter(None, steps), key=hint, reverse=True)
     for slow, fast in itertools.pairwise(falling):
         sizes.compare(slow, ">=", fast, False)
-    if len(steps) > 2 and falling != list(filter(None, steps)):  # A unit axis has no say in the order.
+    # A unit axis has no say in the order. With one other axis, that matters only if the unit one grows.
+    if (len(steps) > 2 or may_grow) and falling != list(filter(None, steps)):
         for extent in shape:
             sizes.equal(extent, 1, False)
     return hint(strides)  # type: ignore[no-any-return]
@@ -275,8 +276,8 @@ class Pattern(NamedTuple):
 
 
 @memoised
-def pattern_of(alias: Alias) -> Pattern:
-    shape, strides = hint(alias.shape), _ranked(alias.shape, alias.strides)
+def pattern_of(alias: Alias, may_grow: bool = False) -> Pattern:
+    shape, strides = hint(alias.shape), _ranked(alias.shape, alias.strides, may_grow)
     steps = [abs(stride) * (extent > 1) for extent, stride in zip(shape, strides, strict=True)]
     ranking = sorted({0, *steps})
     return Pattern(alias.dtype, tuple(min(n, 2) for n in shape), tuple(map(ranking.index, steps)))

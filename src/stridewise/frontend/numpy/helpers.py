@@ -24,7 +24,7 @@ _INLINED = (
     "delete diagflat ediff1d insert piecewise polyder require "
     "cumulative_sum diag diff dstack fill_diagonal fix gradient hstack isclose iscomplex isfortran isneginf "
     "isposinf isreal ix_ kron logspace meshgrid nan_to_num nancumprod nancumsum nanprod nansum outer "
-    "polyval ptp put_along_axis resize roll sinc stack take_along_axis tile trapezoid tril triu unstack "
+    "polyval ptp put_along_axis resize roll sinc take_along_axis tile trapezoid tril triu unstack "
     "unwrap vander vstack"
 )
 _INLINED_MAKERS = "fromfunction identity indices tri"
@@ -119,6 +119,15 @@ def pad(trace: Trace, array: Any, pad_width: Any, mode: Any = "constant", **opti
     padded[...] = trace.call(np.asarray, fill)[()]
     padded[tuple(slice(before, before + n) for n, (before, _) in sides)] = x
     return padded
+
+
+@rule(np.stack)
+def stack(trace: Trace, arrays: Any, axis: Any = 0, *args: Any, **options: Any) -> Any:
+    """NumPy's source puts the shapes in a set, which a dynamic axis can't be in."""
+    if type(arrays) not in (list, tuple) or not trace.graph.symbols:
+        return _inline(np.stack, trace, arrays, axis, *args, **options)
+    parts = [trace.call(np.expand_dims, trace.call(np.asarray, x), axis) for x in arrays]
+    return trace.call(np.concatenate, parts, axis, *args, **options)
 
 
 @rule(np.append)

@@ -27,7 +27,7 @@ from stridewise.frontend.numpy.storage import Literal, Storage
 from stridewise.frontend.numpy.trace import Trace, names
 from stridewise.frontend.numpy.tracer import Array, Flat, Scalar, Tracer
 from stridewise.ir.dtypes import F64
-from stridewise.ir.graph import Alias, Callee, Node
+from stridewise.ir.graph import Alias, Node
 from stridewise.ir.interpret import array_view
 from stridewise.ir.sizes import Size
 
@@ -299,11 +299,6 @@ def call_known(
     call = _Call(trace, function, args, kwargs)
     described = replace(call.described, expected=(expected,))
     return _emit_call(trace, described, [x.node for x in call.operands], call.name, True, why)[0]
-
-
-def emit_call(trace: Trace, callee: Callee, operands: list[Node], expected: list[Alias]) -> list[Storage]:
-    call = LibraryCall(getattr(np, callee.name), (Slot(0), Slot(1)), expected=tuple(expected))
-    return _emit_call(trace, call, operands, callee.name, callee.deliberate, callee.why)
 
 
 def _emit_call(

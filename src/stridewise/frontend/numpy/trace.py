@@ -26,6 +26,9 @@ from stridewise.ir.resize import is_sized
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
+DYNAMIC_AXIS = "a dynamic axis"
+"""The label of every number that is computed from one."""
+
 RULES: dict[Any, Callable[..., Any]] = {}
 """For a NumPy function or method, its traced version, which takes the Trace as an extra first argument.
 A rule that raises `Unsupported` before it has written anything leaves the call to NumPy."""
@@ -82,6 +85,7 @@ class Trace(abc.ABC):
         self.examples = Interpreter(_Examples(session))  # type: ignore[arg-type]
         self.outer_errstate: Any = np.geterr()
         self.raising_branch: Failure | None = None  # What a true branch on data is known to raise.
+        self.raised_by_user: set[Failure] = set()
         self.sees_layouts = False  # Whether values may depend on strides, or on what is a view.
         self.unknown: set[Node] = set()  # The nodes that have no example to compute them from.
         self._symbols: dict[Node, Symbol] = {}
@@ -97,9 +101,6 @@ class Trace(abc.ABC):
     @abc.abstractmethod
     def python_function(self, function: Callable[..., Any], *args: Any) -> Any:
         """Trace one of Python's own functions of numbers."""
-
-    as_array = property(lambda self: self.dialect.as_array)
-    runnable = property(lambda self: self.dialect.runnable)
 
     # Making tracers
 
@@ -170,7 +171,8 @@ class Trace(abc.ABC):
         failure, raising = self.raising_branch, True
         # The plain function then starts afresh, to raise its own error, so nothing may be written yet.
         if not failure and not graph.epoch and (outcome := self.session.raising_outcome()) is not None:
-            failure, raising = Failure(AssertionError, "a check of array data failed"), outcome
+            raising, failure = outcome
+            self.raised_by_user.add(failure)
         if failure:
             graph.check(graph.apply("not", holds) if raising else holds, failure)
             return not raising
@@ -199,7 +201,7 @@ class Trace(abc.ABC):
             return value
         if type(value) is tuple:
             return tuple(map(self.shown, value))
-        script, symbols, label = self.script, value.symbols, "a dynamic axis"
+        script, symbols, label = self.script, value.symbols, DYNAMIC_AXIS
         inputs = {name: Symbol(script, name, symbols.hints[name], label) for name in symbols.slots}
         variable = sizes.Binding(symbols, inputs, script.derive)(value).variable
         return Symbol(script, variable, value.hint, label, True, value)

@@ -1,74 +1,41 @@
-"""A function compiled ahead of its calls, for one layout of its arguments, in which axes may be dynamic."""
+"""The programs that `compile` makes."""
 
 from __future__ import annotations
 
 import abc
 import mmap
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stridewise.codegen import machine
 from stridewise.dispatch.arguments import Arguments
 from stridewise.dispatch.blanks import MAX_TRACES, Attempt, Blueprint, with_blanks
 from stridewise.dispatch.cases import Case
 from stridewise.dispatch.entry import MISS, PLAIN, traps_errors
 from stridewise.dispatch.jitted import Jitted
-from stridewise.dispatch.libraries import NUMPY, is_foreign
+from stridewise.dispatch.libraries import NUMPY, is_cupy, is_foreign, is_tensor, layout_of
 from stridewise.errors import StridewiseError
-from stridewise.explanation.parts import Explanation, Kernel, name_of
-from stridewise.explanation.text import Report, report
-from stridewise.explanation.watch import WATCHERS
+from stridewise.explanation.parts import name_of
+from stridewise.frontend.capture.library import Output
 from stridewise.frontend.capture.outside import History
 from stridewise.frontend.capture.session import Refusal, Trace, definition_of
 from stridewise.frontend.capture.trees import leaves, map_leaves, replace_leaves
 from stridewise.frontend.numpy.geometry import Blank, Placeholder
 from stridewise.frontend.products import Products
 from stridewise.ir.layout import Layout, TensorSpec
+from stridewise.ir.sizes import Symbols
 from stridewise.options import Options
-from stridewise.runtime.kernels import llvm_text
+from stridewise.pipeline import TracedCompilation
+from stridewise.program.base import OfCases, Program
 from stridewise.runtime.native import runtime
-from stridewise.schedule.build import Launch
+
+if TYPE_CHECKING:
+    from stridewise.saved.contents import Contents
 
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # mmap names this flag only from Python 3.13.
-_NO_KEYWORDS: dict[str, Any] = {}
-
-
-class Program(abc.ABC):
-    """Call it as the function. `kernels` has a record for each generated kernel, in the order they run."""
-
-    _name: str
-    _explanation: Explanation | None = None  # Of the plan for typical sizes.
-    _refusal = ""  # Why there is none.
-
-    @abc.abstractmethod
-    def __call__(self, *args: Any) -> Any: ...
-
-    @abc.abstractmethod
-    def _exported(self, products: Products) -> Trace:
-        """The trace for typical sizes, made on blanks. No plan has added a guard to it."""
-
-    @property
-    def kernels(self) -> list[Kernel]:
-        return self._explanation.kernels if self._explanation else []
-
-    def source(self, language: str) -> str:
-        """The text of the kernels, as "llvm" or "asm"."""
-        if language not in ("llvm", "asm"):
-            raise StridewiseError(f'expected "llvm" or "asm", found {language!r}')
-        if self._explanation is None:
-            return ""
-        parts, target = self._explanation.parts, self._explanation.compilation.target
-        text = llvm_text({x.name: x.work.schedule for x in parts if isinstance(x.work, Launch)}, target)
-        return text if language == "llvm" else machine.assembly(text, target)
-
-    def explain(self) -> Report:
-        if self._explanation is None:
-            return Report(f"{self._name} runs uncompiled: {self._refusal}")
-        return report(self._explanation)
 
 
 class _FromFunction(Program):
@@ -110,6 +77,20 @@ class _FromFunction(Program):
             raise StridewiseError(f"{outcome}, so {self._name} has no graph")
         return outcome
 
+    def _contents(self) -> Iterator[Contents]:
+        """With every int argument as a run-time value, and failing that as a constant."""
+        from stridewise.saved.contents import Contents
+
+        for ints_vary in (True, False):
+            blueprint = replace(self._blueprint, history=History(ints_vary))
+            if isinstance((principal := blueprint.principal()).outcome, Trace):
+                options, arity = self._function.options, len(blueprint.args)
+                yield Contents(self._name, options, arity, blueprint.arguments, blueprint.explore(principal))
+            elif not ints_vary:
+                raise StridewiseError(
+                    f"{self._name} can't be saved, as it now runs uncompiled: {principal.outcome}"
+                )
+
 
 class _Static(_FromFunction):
     """A jitted function that takes only one layout."""
@@ -125,6 +106,8 @@ class _Static(_FromFunction):
             self._refuse(refusal)
             return
         self._explanation = self._function.explanation(compilation)
+        self._on_cupy = any(map(is_cupy, leaves(args)))
+        self._on_tensors = _of_tensors(compilation) if any(map(is_tensor, leaves(args))) else None
         if not compilation.placement.obstacle:
             self._function.install(compilation, examples, {})
         compilation.trace.forget_examples()
@@ -137,29 +120,42 @@ class _Static(_FromFunction):
         result = self._function(*args)
         return _laid_out(result, self._outputs) if self._outputs else result
 
+    def _contents(self) -> Iterator[Contents]:
+        from stridewise.saved.contents import Contents
 
-class _OfCases(Program):
-    """Each case is a trace on blanks. A call runs the first that serves it."""
+        if self._on_cupy:
+            raise StridewiseError(
+                f"{self._name} can't be saved, as it was traced on CuPy's arrays. Compile it with NumPy's "
+                "functions, on TensorSpecs and with a GPU target. The loaded program takes CuPy's arrays."
+            )
+        if not self._on_tensors:
+            yield from super()._contents()
+            return
+        trace, compilation = self._on_tensors
+        if not compilation.is_direct:
+            raise StridewiseError(
+                f"{self._name} can't be saved, as it needs PyTorch's autograd or returns a view of another "
+                "tensor. Compile it under torch.no_grad(), and clone the views that it returns."
+            )
+        options = replace(
+            self._function.options, target=self._function.options.target or compilation.target.name
+        )
+        attempt, blueprint = Attempt((), Symbols(are_axes=True), trace), self._blueprint
+        yield Contents(self._name, options, len(blueprint.args), blueprint.arguments, [attempt])
 
-    _cases: tuple[Case, ...] = ()
 
-    def __call__(self, *args: Any) -> Any:
-        for case in self._cases:
-            result = (case.watched_entry() if WATCHERS else case.entry)(args, _NO_KEYWORDS)
-            if result is not MISS:
-                break
-        else:
-            result = self._missed(args)
-        return self._plainly(args) if result is PLAIN else result
-
-    @abc.abstractmethod
-    def _missed(self, args: tuple[Any, ...]) -> Any: ...
-
-    def _plainly(self, args: tuple[Any, ...]) -> Any:
-        raise NotImplementedError
+def _of_tensors(compilation: TracedCompilation) -> tuple[Trace, TracedCompilation]:
+    """A trace whose graph is the one that PyTorch's gave. Call it while the script has its examples."""
+    tensors = [given.example for given in compilation.trace.script.inputs]
+    devices = {str(tensor.device) for tensor in tensors}
+    outputs, layouts = list(map(Output, compilation.outputs)), dict(enumerate(map(layout_of, tensors)))
+    place = min(devices, key=lambda device: device == "cpu")
+    return replace(
+        compilation.trace, graph=compilation.graph, outputs=outputs, layouts=layouts, place=place
+    ), compilation
 
 
-class _Dynamic(_OfCases, _FromFunction):
+class _Dynamic(OfCases, _FromFunction):
     def _compile(self, args: Sequence[Any]) -> None:
         principal = self._blueprint.principal()
         self._refused: list[Attempt] = []
@@ -175,27 +171,32 @@ class _Dynamic(_OfCases, _FromFunction):
 
     def _missed(self, args: tuple[Any, ...]) -> Any:
         sizes = self._blueprint.arguments.sizes_in(args, self._name)
-        if self._refusal or traps_errors() or any(each.serves(sizes, lambda: args) for each in self._refused):
+        if (
+            self._refusal
+            or traps_errors()
+            or any(each.has_sizes(sizes) and each.has_arguments(args) for each in self._refused)
+        ):
             return PLAIN
         if len(self._cases) + len(self._refused) >= MAX_TRACES:
             self._function.fall_back(f"{definition_of(self._blueprint.function)}: it has {MAX_TRACES} traces")
             return PLAIN
         for overlap in (False, True):
             attempt = replace(self._blueprint, args=args).attempt(sizes, overlap)
-            if isinstance(refusal := attempt.outcome, Refusal):
-                result = (
-                    self._plainly(args) if refusal.raised else PLAIN
-                )  # The function's own error is raised.
-                self._function.fall_back(str(refusal))
-                self._refused += (
-                    [] if overlap else [replace(attempt, outcome=Refusal(str(refusal), None, refusal.script))]
-                )
-                return result
-            case = self._case(refusal, len(args))
-            if (result := case.watched_entry()(args, _NO_KEYWORDS)) is not MISS:
+            if isinstance(attempt.outcome, Refusal):
+                return self._give_up(attempt, attempt.outcome, args, remember=not overlap)
+            case = self._case(attempt.outcome, len(args))
+            if (result := case.watched_entry()(args, {})) is not MISS:
                 self._cases += (case,)
                 return result
         return PLAIN
+
+    def _give_up(self, attempt: Attempt, refusal: Refusal, args: tuple[Any, ...], remember: bool) -> Any:
+        result = self._plainly(args) if refusal.raised else PLAIN  # A mistake of the caller's raises here.
+        self._function.fall_back(str(refusal))
+        if remember:  # But not its traceback, which holds the call's objects.
+            refusal.script.inputs.clear()
+            self._refused.append(replace(attempt, outcome=Refusal(str(refusal), None, refusal.script)))
+        return result
 
     def _plainly(self, args: tuple[Any, ...]) -> Any:
         result = self._blueprint.function(*args)

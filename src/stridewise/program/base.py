@@ -1,0 +1,101 @@
+"""What every Program can do, whether it came from a function or from a file."""
+
+from __future__ import annotations
+
+import abc
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from stridewise.codegen import machine
+from stridewise.dispatch.cases import Case
+from stridewise.dispatch.entry import MISS, PLAIN
+from stridewise.errors import StridewiseError
+from stridewise.explanation.parts import Explanation, Kernel
+from stridewise.explanation.text import Report, report
+from stridewise.explanation.watch import WATCHERS
+from stridewise.frontend.capture.session import Trace
+from stridewise.frontend.products import Products
+from stridewise.runtime.kernels import llvm_text
+from stridewise.schedule.build import Launch
+
+if TYPE_CHECKING:
+    from stridewise.saved.contents import Contents
+
+_NO_KEYWORDS: dict[str, Any] = {}
+
+
+class Program(abc.ABC):
+    """Call it as the function. `kernels` has a record for each generated kernel, in the order they run."""
+
+    _name: str
+    _explanation: Explanation | None = None  # Of the plan for typical sizes.
+    _refusal = ""  # Why there is none.
+
+    @abc.abstractmethod
+    def __call__(self, *args: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def _exported(self, products: Products) -> Trace:
+        """The trace for typical sizes, made on blanks. No plan has added a guard to it."""
+
+    @abc.abstractmethod
+    def _contents(self) -> Iterator[Contents]:
+        """What a file could hold of it, best first."""
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return self._explanation.kernels if self._explanation else []
+
+    def source(self, language: str) -> str:
+        """The text of the kernels, as "llvm" or "asm"."""
+        if language not in ("llvm", "asm"):
+            raise StridewiseError(f'expected "llvm" or "asm", found {language!r}')
+        if self._explanation is None:
+            return ""
+        parts, target = self._explanation.parts, self._explanation.compilation.target
+        text = llvm_text({x.name: x.work.schedule for x in parts if isinstance(x.work, Launch)}, target)
+        return text if language == "llvm" else machine.assembly(text, target)
+
+    def explain(self) -> Report:
+        if self._explanation is None:
+            return Report(f"{self._name} runs uncompiled: {self._refusal}")
+        return report(self._explanation)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file that `stridewise.load` can run without the function. It holds the present values of
+        the globals and arrays that the function captures. If this fails, `path` is left as it was."""
+        from stridewise.ir.encoding import Unencodable
+        from stridewise.saved import contents
+
+        fault = f"{self._refusal}, so it runs uncompiled"
+        for each in self._contents() if self._explanation else ():
+            try:
+                return contents.write(path, each)
+            except Unencodable as error:
+                fault = str(error)
+        raise StridewiseError(
+            f"{self._name} can't be saved: {fault}. Move that part out of the function, and pass it only "
+            "arrays, numbers, strings, tuples, lists and dicts."
+        )
+
+
+class OfCases(Program):
+    """Each case is a trace on blanks. A call runs the first that serves it."""
+
+    _cases: tuple[Case, ...] = ()
+
+    def __call__(self, *args: Any) -> Any:
+        for case in self._cases:
+            result = (case.watched_entry() if WATCHERS else case.entry)(args, _NO_KEYWORDS)
+            if result is not MISS:
+                break
+        else:
+            result = self._missed(args)
+        return self._plainly(args) if result is PLAIN else result
+
+    @abc.abstractmethod
+    def _missed(self, args: tuple[Any, ...]) -> Any: ...
+
+    def _plainly(self, args: tuple[Any, ...]) -> Any:
+        raise NotImplementedError
