@@ -88,7 +88,8 @@ def _blame(name: str, program: Explanation, parts: list[Part], difference: Diffe
 
 def _noisy_runs(rehearsal: Rehearsal, auditor: Watcher, findings: Findings) -> Iterator[dict[str, Array]]:
     """Noise from the kernels passes through library calls, graph breaks and the backward pass as it is."""
-    for findings.draw in draws_for(part for program in findings.programs for part in program.parts):
+    for draw in draws_for(part for program in findings.programs for part in program.parts):
+        findings.draw = draw
         with contextlib.suppress(Exception):  # It may have tipped an index out of range.
             yield _Outcome(rehearsal, auditor).arrays
 

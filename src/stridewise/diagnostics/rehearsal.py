@@ -83,11 +83,10 @@ class Rehearsal:
 def _without_history(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """A backward pass or a write through a tensor that autograd computed would change the caller's graph.
     So each such argument is replaced by one over the same memory, with a history of its own."""
-    fresh = {
-        id(x): x.detach().copy_(x.detach().requires_grad_())
-        for x in leaves((args, kwargs))
-        if is_tensor(x) and x.grad_fn
-    }
-
+    fresh = {}
+    for x in leaves((args, kwargs)):
+        if is_tensor(x) and x.grad_fn:
+            with sys.modules["torch"].enable_grad():
+                fresh[id(x)] = x.detach().copy_(x.detach().requires_grad_())
     new = replace_leaves([*args, *kwargs.values()], lambda x: id(x) in fresh, lambda x: fresh[id(x)])
     return new[: len(args)], dict(zip(kwargs, new[len(args) :], strict=True))

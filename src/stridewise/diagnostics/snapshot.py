@@ -76,7 +76,8 @@ class Snapshot:
         elif isinstance(value, dict):
             self._saved.append(_container(value))
             yield from (
-                (f"{label}[{key if isinstance(key, (str, int)) else ...!r}]", x) for key, x in value.items()
+                (f"{label}[{key if isinstance(key, (str, int)) else ...!r}]", x)
+                for key, x in dict.items(value)
             )
         elif isinstance(value, (tuple, list, deque, set)):
             if not isinstance(value, tuple):
@@ -95,7 +96,7 @@ class Snapshot:
         if x.is_leaf:
             self._saved.append(_binding(lambda: x.grad, functools.partial(setattr, x, "grad")))
             yield f"{label}.grad", x.grad
-        if x.layout is not torch.strided or x.is_meta or x.is_nested or torch.nn.parameter.is_lazy(x):
+        if torch.nn.parameter.is_lazy(x) or x.is_nested or not (torch._C._has_storage(x) and x.data_ptr()):
             return
         if not x.is_inference():
             set_version = torch._C._autograd._unsafe_set_version_counter

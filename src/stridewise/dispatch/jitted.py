@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import warnings
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import MethodType
@@ -56,7 +56,7 @@ class Jitted(Wrapper, PicklesAsFunction, Generic[P, R]):
         self.function = function.function if isinstance(function, Jitted) else function
         self.options, self._outputs, self._products = options, outputs, products or Products.of(options)
         self.made_from(self.function, options, outputs, products)
-        self._variants: OrderedDict[Any, tuple[Entry, ...]] = OrderedDict()
+        self._variants: dict[Any, tuple[Entry, ...]] = {}
         self._history = History()
         self._warned = False
         self._assumptions: dict[Any, Assumptions] = {}  # Of each key's latest trace.
@@ -98,7 +98,7 @@ class Jitted(Wrapper, PicklesAsFunction, Generic[P, R]):
         if not watcher or self._probe:
             return MISS
         if not (probe := watcher.probe):
-            return PLAIN
+            return MISS if self.__module__ == "stridewise.nn" else PLAIN  # Those exist only compiled.
         watcher.notes |= dict.fromkeys(self._notes)
         if traps_errors():
             watcher.notes[f"{name_of(self.function)} ran uncompiled, as np.errstate traps errors"] = None
@@ -137,7 +137,7 @@ class Jitted(Wrapper, PicklesAsFunction, Generic[P, R]):
 
         values, products = _leaves_of(args, kwargs), products or self._products
         if any(map(is_foreign, values)):
-            self._signature = _no_signature
+            self._signature = _no_signature()
         if any(map(is_tensor, values)):
             from stridewise.pytorch.jit import compile_call  # Only those who pass tensors pay for PyTorch.
 
@@ -149,7 +149,7 @@ class Jitted(Wrapper, PicklesAsFunction, Generic[P, R]):
             raise Refusal(str(error), definition_of(self.function), traced.script) from error
 
     def _specialise(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._signature is not _no_signature:
+        if self._signature is not _no_signature():
             self._signature = runtime().signature
         if traps_errors():
             return PLAIN
@@ -215,7 +215,9 @@ class Jitted(Wrapper, PicklesAsFunction, Generic[P, R]):
         self._recent = _miss
         self._variants[key] = (entry, *self._variants.get(key, ()))
         if len(self._variants) > MAX_LAYOUTS:
-            self._assumptions.pop(self._variants.popitem(last=False)[0], None)
+            oldest, *_ = self._variants
+            self._variants.pop(oldest, None)
+            self._assumptions.pop(oldest, None)
 
     def fall_back(self, reason: str) -> None:
         """Say, once, that the function runs plainly; or refuse to, if strict."""
@@ -241,8 +243,11 @@ def _leaves_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return []
 
 
-def _no_signature(*values: Any) -> None:
-    """The native signature knows only NumPy's layouts, so calls take the way of nested arguments."""
+@functools.cache
+def _no_signature() -> Callable[..., Any]:
+    """The native signature knows only NumPy's layouts, so other calls take the way of nested arguments.
+    Given a tuple first, it answers None sooner than Python could."""
+    return functools.partial(runtime().signature, ())
 
 
 def _miss(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -179,7 +179,7 @@ def ops_of(part: Part) -> tuple[str, ...]:
 def op_name(node: Node) -> str:
     """As the user's library calls it, if that is known."""
     if node.origin and node.origin.op and node.op != "check":
-        return _DECORATION.sub("", node.origin.op)
+        return re.sub("[^a-zA-Z0-9]+", "_", _DECORATION.sub("", node.origin.op))  # It may come from a file.
     if node.op in ("reduce", "scan"):
         return "cum" * (node.op == "scan") + _FOLD_NAMES[node.attr[0]]
     return "matmul" if node.op == "contract" else node.op

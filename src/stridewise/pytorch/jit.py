@@ -175,13 +175,17 @@ def _written(module: fx.GraphModule) -> list[int]:
 
 
 def _direct(program: Observable, changed: Sequence[int]) -> Callable[..., Any]:
-    def run(*tensors: torch.Tensor) -> Any:
-        results = (program.observed() if WATCHERS or profiler._is_profiler_enabled else program.run)(*tensors)
-        if changed:
-            _bump_versions([tensors[slot] for slot in changed])
-        return results
-
-    return run
+    """It is generated, since passing arguments on with a star would add a twentieth to a small call."""
+    tensors = ", ".join(f"x{slot}" for slot in range(len(program.explanation.labels)))
+    lines = [
+        f"def run({tensors}):",
+        f"results = (program.observed() if WATCHERS or profiler._is_profiler_enabled else usual)({tensors})",
+        *([f"bump([{', '.join(f'x{slot}' for slot in changed)}])"] if changed else []),
+        "return results",
+    ]
+    names = {"WATCHERS": WATCHERS, "profiler": profiler, "bump": _bump_versions}
+    exec("\n    ".join(lines), namespace := names | {"program": program, "usual": program.run})
+    return cast(Callable[..., Any], namespace.pop("run"))
 
 
 def _variables(traced: Trace) -> str:
