@@ -14,6 +14,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
 import platformdirs
 
 from stridewise.codegen import machine
@@ -31,8 +32,11 @@ def directory() -> Path:
 
 @functools.cache
 def _compiler_identity() -> bytes:
-    """Changes whenever LLVM, or any of our code that shapes machine code, does."""
-    digest, package = hashlib.sha256(repr(machine.VERSION).encode()), Path(__file__).parent.parent
+    """Changes whenever LLVM, NumPy or any of our code that shapes machine code does."""
+    digest, package = (
+        hashlib.sha256(f"{machine.VERSION} {np.__version__}".encode()),
+        Path(__file__).parent.parent,
+    )
     for stage in ("ir", "targets", "schedule", "lower", "codegen", "runtime"):
         for folder, inner, names in os.walk(package / stage):
             inner[:] = sorted(set(inner) - {"__pycache__"})
