@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from stridewise.ir.dtypes import BOOL, F16, F32, SIGNED
 from stridewise.ir.kernel import Value
 from stridewise.lower.math.casts import cast
@@ -86,6 +88,7 @@ def nextafter(x: Value, toward: Value) -> Value:
     bits, goal = unsigned(x), unsigned(toward)
     moved = ((a < b) ^ (a < 0)).select(bits + 1, bits - 1)
     moved = a.eq(0).select((goal & sign_bit(x.dtype)) | 1, moved)
-    # Between two zeros C answers with the second, and NumPy's float16 with the first.
-    stays = a.ne(a) | a.eq(b) if x.dtype is F16 else a.ne(a)
+    # Between two zeros C answers with the second, and an older NumPy's float16 with the first.
+    keeps_first = x.dtype is F16 and np.signbit(np.nextafter(np.float16(-0.0), np.float16(0)))
+    stays = a.ne(a) | a.eq(b) if keeps_first else a.ne(a)
     return ((a < b) | (a > b)).select(moved, stays.select(bits, goal)).bitcast(x.dtype)
