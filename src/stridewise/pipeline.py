@@ -15,10 +15,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from stridewise import targets
+from stridewise import reproducer, targets
 from stridewise.errors import StridewiseError
 from stridewise.frontend.capture.session import Trace
 from stridewise.fusion.plan import Plan, fuse
@@ -39,6 +40,7 @@ class Compilation:
     plan: Plan
     steps: list[Launch | Node]  # One for each step of the plan.
     placement: Placement
+    tma: str
 
     @property
     def target(self) -> targets.Target:
@@ -46,7 +48,13 @@ class Compilation:
 
     def link(self, inputs: int, boxed: bool = False, probe: Probe | None = None) -> Callable[..., Any]:
         """Lower, emit and load the kernels that no cache holds, and join them up."""
-        return self.placement.linker(self.graph).link(self.steps, self.outputs, inputs, boxed, probe)
+        linker = self.placement.linker(self.graph)
+        with self.reproducing():
+            return linker.link(self.steps, self.outputs, inputs, boxed, probe)
+
+    def reproducing(self) -> AbstractContextManager[None]:
+        """A context for the later passes, in which an internal error saves a reproducer."""
+        return _reproducing(self.graph, self.outputs, self.placement, self.tma)
 
     @property
     def failures(self) -> Callable[[CheckFailed], Exception]:
@@ -68,21 +76,34 @@ def compile_graph(
     graph: Graph, outputs: Sequence[Node], options: Options, arrays: Arrays = NDARRAYS
 ) -> Compilation:
     placement = Placement.choose(options, arrays)
-    target = placement.target
     for call in graph.effects:
         if options.strict and call.op == "call" and not call.attr.deliberate:
             raise StridewiseError(
                 f"{call.origin or 'the graph'}: strict=True expects every op to compile, but "
                 f"{call.attr.name} would run in its own library. Use supported ops, or leave strict out."
             )
+    with _reproducing(graph, outputs, placement, options.tma):
+        return plan_graph(graph, outputs, placement, options.tma)
+
+
+def plan_graph(graph: Graph, outputs: Sequence[Node], placement: Placement, tma: str) -> Compilation:
+    target = placement.target
     plan = fuse(graph, outputs, chains=not target.gpu)
     steps = [
         step.work
         if isinstance(step.work, Node)
-        else schedule(plan.terms, step.work, plan.escaping, target, options.tma)
+        else schedule(plan.terms, step.work, plan.escaping, target, tma)
         for step in plan.steps
     ]
-    return Compilation(graph, outputs, plan, steps, placement)
+    return Compilation(graph, outputs, plan, steps, placement, tma)
+
+
+def _reproducing(
+    graph: Graph, outputs: Sequence[Node], placement: Placement, tma: str
+) -> AbstractContextManager[None]:
+    return reproducer.reproducing(
+        lambda: reproducer.of_graph(graph, outputs, placement.target, tma, placement.arrays)
+    )
 
 
 @dataclass(frozen=True)

@@ -131,6 +131,11 @@ class TestNoFalseAlarms:
         assert sw.check(sw.compile(centred, x, target="sm_80", emulate=True), x)
         assert sw.check(sw.compile(centred, sw.TensorSpec((None, 24), "float32")), x)
 
+    def test_a_loaded_program_has_only_its_kernels_checked(self, tmp_path):
+        sw.compile(np.exp, sw.TensorSpec((None,), "float32")).save(tmp_path / "exp.sw")
+        verdict = sw.check(sw.load(tmp_path / "exp.sw"), normal(50))
+        assert verdict and "1 kernel checked" in str(verdict) and "no plain function" in str(verdict)
+
     def test_dropout_is_checked_by_its_kernels_alone(self):
         verdict = sw.check(sw.jit(lambda x: F.dropout(x)), torch.randn(100))
         assert verdict and "1 kernel checked" in str(verdict) and "not compared" in str(verdict)

@@ -122,6 +122,12 @@ def test_dynamos_graph_breaks_and_guards():
     assert "a guard of Dynamo's failed: tensor 'x' size mismatch at index 0. expected 4, actual 6" in report
 
 
+def test_a_size_that_outgrows_its_plan():
+    run = compiled(lambda x: x.sum(0), dynamic=True)
+    run(torch.ones(8, 50))
+    assert "planned again: its sizes went from [8, 50] to [900, 50]" in sw.explain(run, torch.ones(900, 50))
+
+
 @pytest.mark.parametrize("make", [sw.jit, compiled])
 def test_the_log_is_the_only_output(make, caplog, capfd):
     def doubled(x):

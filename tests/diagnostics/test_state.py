@@ -3,6 +3,7 @@
 import dataclasses
 import random
 import threading
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ def grow(x, y):
 class State:
     weights: np.ndarray
     steps: int = 0
+    shared: ClassVar = np.zeros(2)
 
 
 @TOOLS
@@ -40,6 +42,7 @@ def test_arrays_containers_and_generators(tool):
         state.weights += generator.random(4)
         state.weights, state.steps = state.weights * 2, state.steps + 1
         options["rate"] += np.random.rand() + random.random()
+        State.shared[0] += 1
         LOG.append(options["rate"])
         seen.add((*x, *y, *state.weights, options["rate"]))
 
@@ -47,6 +50,7 @@ def test_arrays_containers_and_generators(tool):
     tool(step, base[:8:2], base[4:8], state, options=options)
     assert generators == (random.getstate(), repr(np.random.get_state()), generator.bit_generator.state)
     assert (base == np.arange(12)).all() and state.weights is weights and (weights == 1).all()
+    assert not State.shared.any()
     assert (state.steps, options, CALLS, LOG, seen) == (0, {"rate": 1}, 0, [], set())
 
 

@@ -5,6 +5,7 @@ timing, work, ceilings       the profile: the time of each step, its bytes and o
 table, page                  the profile as text, and as a web page
 checking, audit              the check: of whole results, and of each kernel
 rounding, differences        what rounding may change, and what it does not explain
+replay                       what the reproducer of an internal error calls
 memory                       any library's arrays as NumPy's
 """
 

@@ -66,6 +66,8 @@ class Snapshot:
 
     def _visit(self, label: str, value: Any) -> Labelled:
         """Save what the value itself holds, and yield the values that it refers to."""
+        while label in self.arrays:  # Two functions may each have a variable of this name.
+            label += "'"
         if isinstance(value, np.ndarray) or is_cupy(value):
             self.arrays[label] = value
             self._contents[label] = list(_array(value))
@@ -87,7 +89,10 @@ class Snapshot:
             yield from ((label, part) for part in wrapped)
         elif isinstance(value, FunctionType):
             yield from self._function(value)
-        elif not isinstance(value, (type, ModuleType)):
+        elif isinstance(value, type):
+            for base in filter(lambda base: _is_users(base.__module__), value.__mro__):
+                yield from ((f"{base.__name__}.{name}", member) for name, member in vars(base).items())
+        elif not isinstance(value, ModuleType):
             self._saved += _generator(value)
             yield from self._object(label, value)
 
@@ -140,12 +145,11 @@ class Snapshot:
             members = value._parameters | value._buffers | value._modules
             yield from ((label + f".{name}" * (name != "_orig_mod"), x) for name, x in members.items())
         yield from ((f"{label}.{name}", item) for name, item in attributes.items())
-        for base in kind.__mro__:
+        for base in filter(lambda base: "__slots__" in vars(base), kind.__mro__):
             for name, member in vars(base).items():
-                if isinstance(member, MemberDescriptorType) and "__slots__" in vars(base):
+                if isinstance(member, MemberDescriptorType):
                     yield from self._attribute(f"{label}.{name}", value, member)
-                elif _is_users(base.__module__):
-                    yield f"{label}.{name}", member
+        yield label, kind
 
     def _attribute(self, label: str, owner: Any, descriptor: Any) -> Labelled:
         """A cell's contents, or a slot."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import asdict
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -22,6 +24,7 @@ from stridewise.options import Options
 from stridewise.pipeline import Compilation, compile_graph
 from stridewise.pytorch.observed import Observable
 from stridewise.pytorch.subject import Subject, sources_of
+from stridewise.reproducer import Call, reproducing
 from stridewise.runtime.native import CheckFailed
 from stridewise.runtime.tensors import tensors_on
 
@@ -91,9 +94,19 @@ class CompiledGraph:
 
     def plan(self, inputs: Sequence[Any]) -> tuple[Imported, Compilation]:
         """Import and plan for calls like this one."""
-        imported = import_listing(self.listing, inputs, self.products)
+        with reproducing(lambda: self._reproducer(inputs), expected=RuntimeError):
+            imported = import_listing(self.listing, inputs, self.products)
         tensors = tensors_on(self.listing.device)
         return imported, compile_graph(imported.graph, imported.outputs, self.options, tensors)
+
+    def _reproducer(self, inputs: Sequence[Any]) -> Call:
+        def literal(x: Any) -> Any:
+            if isinstance(x, torch.Tensor) and x.layout is torch.strided:
+                return str(x.dtype).removeprefix("torch."), tuple(x.shape), x.stride(), x.storage_offset()
+            return x if type(x) in (int, bool) else None
+
+        data, products = pickle.dumps(self.listing), asdict(self.products)
+        return "listing", {"data": data, "inputs": list(map(literal, inputs)), "products": products}
 
     def install(self, imported: Imported, compilation: Compilation) -> Observable:
         """Link a plan, and use it for the calls that it fits."""
