@@ -67,7 +67,7 @@ def test_the_next_call_raises_a_failed_check(api, cp):
 
     jitted, good = sw.jit(checked, target="gfx942", strict=True), cp.asarray(np.ones(9))
     jitted(cp.asarray(-np.ones(9))).get()
-    with pytest.raises(AssertionError, match="an earlier call"):
+    with pytest.raises(ArithmeticError, match="an earlier call"):
         jitted(good)
     assert_array_equal(jitted(good).get(), 2)
 
