@@ -123,9 +123,10 @@ def test_dynamos_graph_breaks_and_guards():
 
 
 def test_a_size_that_outgrows_its_plan():
-    run = compiled(lambda x: x.sum(0), dynamic=True)
+    run = compiled(lambda x: x.roll(5, 0), dynamic=True)
     run(torch.ones(8, 50))
-    assert "planned again: its sizes went from [8, 50] to [900, 50]" in sw.explain(run, torch.ones(900, 50))
+    assert "these figures are for [8, 50]" in sw.explain(run, torch.ones(9, 50))
+    assert "planned again: its sizes went from [8, 50] to [3, 50]" in sw.explain(run, torch.ones(3, 50))
 
 
 @pytest.mark.parametrize("make", [sw.jit, compiled])

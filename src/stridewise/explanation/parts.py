@@ -31,7 +31,9 @@ _PROMINENCE = {
     "place": 2,
 }
 _MOST_NAMED_OPS, _LONG_NAME = 3, 32
-_DECORATION = re.compile(r"^_*(native_|foreach_)?|(_data|_no_training|_functional|_legit|_dense|_)+$")
+_DECORATION = re.compile(
+    r"^_*(native_|foreach_|scaled_dot_product_flash_)?|(_data|_no_training|_functional|_legit|_for_cpu|_)+$"
+)
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,12 @@ class Explanation:
             for part in self.parts
             if isinstance(launch := part.work, Launch)
         ]
+
+    @property
+    def planned_sizes(self) -> list[int]:
+        """What its symbolic sizes were in the call that it was planned for."""
+        symbols = self.compilation.graph.symbols
+        return [symbols.hints[name] for name in symbols.slots] if symbols else []
 
     @functools.cached_property
     def _makers(self) -> dict[Key, Part]:

@@ -49,6 +49,8 @@ def report(explanation: Explanation) -> Report:
             calls.setdefault((part.name, why_called(part)), []).append(part)
     heaviest = sorted(kernels.values(), key=_weight, reverse=True)[:_MOST_DESCRIBED]
     paragraphs, lighter = [[heading(explanation)]], []
+    if sizes := explanation.planned_sizes:
+        paragraphs[0].append(f"  It serves many sizes. Its plan and these figures are for {sizes}.")
     for parts in kernels.values():
         title = f"{_title(parts)} fuses {', '.join(ops_of(parts[0]))}"
         if parts in heaviest:

@@ -64,8 +64,8 @@ class CompiledGraph:
                 except Deviation:
                     continue
             imported, compilation = self.plan(inputs)
-            self._note_replanning(compilation)
             program = self.install(imported, compilation)
+            self._note_replanning()
             text.log(program.explanation)
             return self._observed(program)(inputs)
         except CheckFailed as error:
@@ -81,9 +81,9 @@ class CompiledGraph:
             watcher.notes |= dict.fromkeys([*self.subject.notes, *self._replanned])
         return program.observed()
 
-    def _note_replanning(self, compilation: Compilation) -> None:
-        if self.variants:
-            before, now = _sizes(self.variants[0].compilation), _sizes(compilation)
+    def _note_replanning(self) -> None:
+        if len(self.variants) > 1:
+            now, before = (variant.program.explanation.planned_sizes for variant in self.variants[:2])
             cause = (
                 f"its sizes went from {before} to {now}, across a threshold that the plan relied on"
                 if before and before != now
@@ -120,11 +120,6 @@ class CompiledGraph:
 
     def explanation(self, compilation: Compilation) -> Explanation:
         return Explanation(self.name, compilation, list(map(self.subject.label, self._sources)))
-
-
-def _sizes(compilation: Compilation) -> list[int]:
-    symbols = compilation.graph.symbols
-    return [symbols.hints[name] for name in symbols.slots] if symbols else []
 
 
 def _guarded(run: Boxed, imported: Imported) -> Boxed:
