@@ -1,0 +1,1 @@
+"""The sweep: cases that are drawn afresh from a seed, so that nobody has tuned for them."""

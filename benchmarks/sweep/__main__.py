@@ -1,0 +1,102 @@
+"""Race every interface on freshly drawn cases, and list the worst."""
+
+import argparse
+import functools
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from benchmarks.contenders import OUR_BACKEND, OUR_TENSORS, OURS, PEERS
+from benchmarks.harness import cli, race
+from benchmarks.harness.markdown import duration, heading, met, table, times
+from benchmarks.harness.process import PEER_SETTINGS, Process
+from benchmarks.harness.records import Record, Run
+from benchmarks.sweep.cases import Case, draw
+from benchmarks.sweep.jobs import LOADED, ON_ARRAYS
+
+_UNCOMPILED = {OURS: "numpy", LOADED: "numpy", OUR_TENSORS: "eager", OUR_BACKEND: "eager"}
+_LEAST_ELEMENTS, _WORST = 10_000, 12
+_FIXED_COST = "0:-1"  # names the case that does next to nothing
+
+
+def _records(options: argparse.Namespace) -> Iterator[Record]:
+    with ExitStack() as stack:
+        ours = {"STRIDEWISE_CACHE_DIR": stack.enter_context(tempfile.TemporaryDirectory(prefix="stridewise-bench-"))}
+        processes = {
+            name: stack.enter_context(Process("benchmarks.sweep.jobs", PEER_SETTINGS if name in PEERS else ours))
+            for name in options.contender
+        }
+        for name in [_FIXED_COST, *(f"{options.seed}:{number}" for number in range(options.cases))]:
+            able = [c for c in processes if not (_case(name).backward and c in ON_ARRAYS)]
+            records = race.run(processes, [processes[c].ask(Record("race", c, name)) for c in able])
+            yield from (r for r in records if not (r.error and r.contender in PEERS))  # It is no peer there.
+
+
+def _case(name: str) -> Case:
+    return draw(*map(int, name.split(":")))
+
+
+class _Outcome(NamedTuple):
+    case: Case
+    interface: str
+    seconds: float
+    over_plain: float
+    over_peers: float
+    peer: str
+
+
+def _outcomes(run: Run) -> Iterator[_Outcome]:
+    cases: dict[str, dict[str, float]] = {}
+    for record in (record for record in run.records if not record.error):
+        cases.setdefault(record.workload, {})[record.contender] = record.figures["seconds"]
+    fixed = cases.pop(_FIXED_COST)
+    for name, seconds in cases.items():
+        peer = min((c for c in seconds if c in PEERS), key=seconds.__getitem__, default=None)
+        for interface, plain in _UNCOMPILED.items():
+            if peer and interface in seconds and plain in seconds:
+                # torch.compile's own cost is charged to every peer that does not already pay it.
+                toll = fixed[interface] - fixed["eager"] if interface == OUR_BACKEND else 0
+                best = min(t + toll * (c != "inductor") for c, t in seconds.items() if c in PEERS)
+                ours = seconds[interface]
+                yield _Outcome(_case(name), interface, ours, (seconds[plain] + toll) / ours, best / ours, peer)
+
+
+def _render(seed: int, run: Run) -> str:
+    outcomes, rows = list(_outcomes(run)), []
+    large = [outcome for outcome in outcomes if outcome.case.elements >= _LEAST_ELEMENTS]
+    for interface in dict.fromkeys(outcome.interface for outcome in large):
+        gains, own = [o.over_peers for o in outcomes if o.interface == interface], [o for o in large if o.interface == interface]
+        mean, slower, behind = statistics.geometric_mean(gains), sum(o.over_plain < 1 for o in own), sum(o.over_peers < 0.8 for o in own)
+        verdict = met(mean, 2), met(slower + behind, most=0)
+        rows.append([interface, str(len(gains)), times(mean), verdict[0], str(slower), str(behind), verdict[1]])
+    families = {o.case.family: [x.over_peers for x in outcomes if x.case.family == o.case.family] for o in outcomes}
+    worst = sorted(large, key=lambda o: min(o.over_peers / 0.8, o.over_plain), reverse=True)
+    worst = list({o.case: o for o in worst}.values())
+    worst.sort(key=lambda o: min(o.over_peers / 0.8, o.over_plain))
+    blocks = [
+        *heading(f"Stridewise sweep, seed {seed}", run),
+        f"{race.METHOD} The counts are of cases with at least {_LEAST_ELEMENTS:,} elements. For the backend, "
+        "torch.compile's fixed cost is added to the peers that do not pay it.",
+        table(["Interface", "Cases", "Over the fastest peer", "At least 2x", "Slower than plain", "Under 0.8x", "None"], rows),
+        table(["Family", "Over the fastest peer"], ([name, times(statistics.geometric_mean(g))] for name, g in sorted(families.items()))),
+        table(
+            ["Worst cases", "Interface", "Time", "Over plain", "Over the fastest peer"],
+            ([str(o.case), o.interface, duration(o.seconds), times(o.over_plain), f"{times(o.over_peers)} ({o.peer})"] for o in worst[:_WORST]),
+        ),
+    ]
+    return "\n\n".join(blocks)
+
+
+def main() -> int:
+    parser = cli.parser("benchmarks.sweep", __doc__, contender=(*PEERS, *_UNCOMPILED))
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cases", type=int, default=120, help="how many to draw, the whole functions first")
+    options = parser.parse_args()
+    return cli.conduct(_records(options), functools.partial(_render, options.seed), options.json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
