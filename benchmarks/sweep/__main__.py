@@ -24,9 +24,15 @@ _FIXED_COST = "0:-1"  # names the case that does next to nothing
 
 def _records(options: argparse.Namespace) -> Iterator[Record]:
     with ExitStack() as stack:
-        ours = {"STRIDEWISE_CACHE_DIR": stack.enter_context(tempfile.TemporaryDirectory(prefix="stridewise-bench-"))}
+        ours = {
+            "STRIDEWISE_CACHE_DIR": stack.enter_context(
+                tempfile.TemporaryDirectory(prefix="stridewise-bench-")
+            )
+        }
         processes = {
-            name: stack.enter_context(Process("benchmarks.sweep.jobs", PEER_SETTINGS if name in PEERS else ours))
+            name: stack.enter_context(
+                Process("benchmarks.sweep.jobs", PEER_SETTINGS if name in PEERS else ours)
+            )
             for name in options.contender
         }
         for name in [_FIXED_COST, *(f"{options.seed}:{number}" for number in range(options.cases))]:
@@ -61,18 +67,31 @@ def _outcomes(run: Run) -> Iterator[_Outcome]:
                 toll = fixed[interface] - fixed["eager"] if interface == OUR_BACKEND else 0
                 best = min(t + toll * (c != "inductor") for c, t in seconds.items() if c in PEERS)
                 ours = seconds[interface]
-                yield _Outcome(_case(name), interface, ours, (seconds[plain] + toll) / ours, best / ours, peer)
+                yield _Outcome(
+                    _case(name), interface, ours, (seconds[plain] + toll) / ours, best / ours, peer
+                )
 
 
 def _render(seed: int, run: Run) -> str:
     outcomes, rows = list(_outcomes(run)), []
     large = [outcome for outcome in outcomes if outcome.case.elements >= _LEAST_ELEMENTS]
     for interface in dict.fromkeys(outcome.interface for outcome in large):
-        gains, own = [o.over_peers for o in outcomes if o.interface == interface], [o for o in large if o.interface == interface]
-        mean, slower, behind = statistics.geometric_mean(gains), sum(o.over_plain < 1 for o in own), sum(o.over_peers < 0.8 for o in own)
+        gains, own = (
+            [o.over_peers for o in outcomes if o.interface == interface],
+            [o for o in large if o.interface == interface],
+        )
+        mean, slower, behind = (
+            statistics.geometric_mean(gains),
+            sum(o.over_plain < 1 for o in own),
+            sum(o.over_peers < 0.8 for o in own),
+        )
         verdict = met(mean, 2), met(slower + behind, most=0)
-        rows.append([interface, str(len(gains)), times(mean), verdict[0], str(slower), str(behind), verdict[1]])
-    families = {o.case.family: [x.over_peers for x in outcomes if x.case.family == o.case.family] for o in outcomes}
+        rows.append(
+            [interface, str(len(gains)), times(mean), verdict[0], str(slower), str(behind), verdict[1]]
+        )
+    families = {
+        o.case.family: [x.over_peers for x in outcomes if x.case.family == o.case.family] for o in outcomes
+    }
     worst = sorted(large, key=lambda o: min(o.over_peers / 0.8, o.over_plain), reverse=True)
     worst = list({o.case: o for o in worst}.values())
     worst.sort(key=lambda o: min(o.over_peers / 0.8, o.over_plain))
@@ -80,11 +99,34 @@ def _render(seed: int, run: Run) -> str:
         *heading(f"Stridewise sweep, seed {seed}", run),
         f"{race.METHOD} The counts are of cases with at least {_LEAST_ELEMENTS:,} elements. For the backend, "
         "torch.compile's fixed cost is added to the peers that do not pay it.",
-        table(["Interface", "Cases", "Over the fastest peer", "At least 2x", "Slower than plain", "Under 0.8x", "None"], rows),
-        table(["Family", "Over the fastest peer"], ([name, times(statistics.geometric_mean(g))] for name, g in sorted(families.items()))),
+        table(
+            [
+                "Interface",
+                "Cases",
+                "Over the fastest peer",
+                "At least 2x",
+                "Slower than plain",
+                "Under 0.8x",
+                "None",
+            ],
+            rows,
+        ),
+        table(
+            ["Family", "Over the fastest peer"],
+            ([name, times(statistics.geometric_mean(g))] for name, g in sorted(families.items())),
+        ),
         table(
             ["Worst cases", "Interface", "Time", "Over plain", "Over the fastest peer"],
-            ([str(o.case), o.interface, duration(o.seconds), times(o.over_plain), f"{times(o.over_peers)} ({o.peer})"] for o in worst[:_WORST]),
+            (
+                [
+                    str(o.case),
+                    o.interface,
+                    duration(o.seconds),
+                    times(o.over_plain),
+                    f"{times(o.over_peers)} ({o.peer})",
+                ]
+                for o in worst[:_WORST]
+            ),
         ),
     ]
     return "\n\n".join(blocks)

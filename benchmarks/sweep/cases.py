@@ -19,28 +19,40 @@ _DTYPES = {"f": _FLOATS, "w": _FLOATS[:-2], "i": _INTEGERS, "a": _FLOATS + _INTE
 # By family: the dtypes of each expression, and its text. x and y have the case's shape, `row` its last axis
 # and `w` that by 24 more; `picks` indexes the axis `a`, and `k` is a shift.
 _EXPRESSIONS = {
-    "arithmetic": "a x + y | a x * y + row | f x / y - 2 * x | f xp.sqrt(x * x + y * y) | a xp.maximum(x, y) - row",
-    "transcendental": "f xp.exp(-x) * y | f xp.log(x) + xp.log1p(y) | f xp.sin(x) * xp.cos(y) | f xp.tanh(x - y)"
-    " | f x ** y | f xp.arctan2(x, y) | f xp.expm1(x) + xp.sinh(y) | f xp.arccos(x - 0.6)",
-    "selection": "a xp.where(x > y, x, row) | a xp.clip(x, 1, 50) | a (x > y) & (x < row) | f xp.floor(x) - xp.sign(y)",
+    "arithmetic": """a x + y | a x * y + row | f x / y - 2 * x | f xp.sqrt(x * x + y * y)
+        | a xp.maximum(x, y) - row""",
+    "transcendental": """f xp.exp(-x) * y | f xp.log(x) + xp.log1p(y) | f xp.sin(x) * xp.cos(y)
+        | f xp.tanh(x - y) | f x ** y | f xp.arctan2(x, y) | f xp.expm1(x) + xp.sinh(y)
+        | f xp.arccos(x - 0.6)""",
+    "selection": """a xp.where(x > y, x, row) | a xp.clip(x, 1, 50) | a (x > y) & (x < row)
+        | f xp.floor(x) - xp.sign(y)""",
     "integer": "i x // 7 + y % 5 | i (x << 1) ^ (y >> 2) | i x // y | i xp.abs(x - y) & 31",
     "cast": "a xp.astype(x, xp.float32) * 0.5 | f xp.astype(x * 64, xp.uint8) | a xp.astype(x, xp.float64)",
-    "reduction": "a xp.sum(x, axis=a) | a xp.max(x, axis=a) | f xp.mean(x * y, axis=a) | w xp.var(x, axis=a)"
-    " | a xp.argmax(x, axis=a) | a xp.any(x > y, axis=a) | w xp.sum(x * x) | a xp.min(x) | a xp.argmin(x)"
-    " | a xp.sum(x > y) | w xp.log(xp.sum(xp.exp(x), axis=a))",
-    "normalisation": "w x / xp.sum(x, axis=a, keepdims=True) | a xp.max(x, axis=a, keepdims=True) - x"
-    " | w (x - xp.mean(x, axis=a, keepdims=True)) / (xp.std(x, axis=a, keepdims=True) + 1)"
-    " | w (e := xp.exp(x)) / xp.sum(e, axis=a, keepdims=True) | w x - xp.mean(x)",
+    "reduction": """a xp.sum(x, axis=a) | a xp.max(x, axis=a) | f xp.mean(x * y, axis=a) | w xp.var(x, axis=a)
+        | a xp.argmax(x, axis=a) | a xp.any(x > y, axis=a) | w xp.sum(x * x) | a xp.min(x) | a xp.argmin(x)
+        | a xp.sum(x > y) | w xp.log(xp.sum(xp.exp(x), axis=a))""",
+    "normalisation": """w x / xp.sum(x, axis=a, keepdims=True) | a xp.max(x, axis=a, keepdims=True) - x
+        | w (x - xp.mean(x, axis=a, keepdims=True)) / (xp.std(x, axis=a, keepdims=True) + 1)
+        | w (e := xp.exp(x)) / xp.sum(e, axis=a, keepdims=True) | w x - xp.mean(x)""",
     "scan": "w xp.cumsum(x, axis=a) | i xp.cumsum(x, axis=a) | w xp.cumsum(x * y, axis=a) * row",
-    "assembly": "a xp.concatenate([x, y + 1], axis=a) | a xp.stack([x, y], axis=-1) | a xp.stack([x, y, x + y], axis=a)"
-    " | a xp.roll(x, k, a) + y | a xp.flip(x, (a,)) + y | a xp.diff(x, axis=a) | a xp.repeat(x, 2, axis=a)"
-    " | a xp.tile(x, (2,)) | a xp.swapaxes(x, 0, -1).reshape(-1) + 1 | a x[..., ::2] + y[..., ::2]",
-    "gather": "a xp.take(x, picks, axis=a) | a xp.take(x, picks, axis=a) + y | w xp.sum(xp.take(x, picks, axis=a))",
+    "assembly": """a xp.concatenate([x, y + 1], axis=a) | a xp.stack([x, y], axis=-1)
+        | a xp.stack([x, y, x + y], axis=a) | a xp.roll(x, k, a) + y | a xp.flip(x, (a,)) + y
+        | a xp.diff(x, axis=a) | a xp.repeat(x, 2, axis=a) | a xp.tile(x, (2,))
+        | a xp.swapaxes(x, 0, -1).reshape(-1) + 1 | a x[..., ::2] + y[..., ::2]""",
+    "gather": """a xp.take(x, picks, axis=a) | a xp.take(x, picks, axis=a) + y
+        | w xp.sum(xp.take(x, picks, axis=a))""",
     "product": "w x @ w | w xp.tanh(x @ w) | w x @ row | w xp.sum(x @ w, axis=-1)",
-    "many outputs": "f (x + y, x - y, x * y, x / y, xp.maximum(x, y), x * row)"
-    " | w (xp.sum(x, axis=a), xp.min(x, axis=a), xp.max(x, axis=a), x * 2) | w (xp.sum(x, axis=0), xp.sum(x, axis=-1))",
+    "many outputs": """f (x + y, x - y, x * y, x / y, xp.maximum(x, y), x * row)
+        | w (xp.sum(x, axis=a), xp.min(x, axis=a), xp.max(x, axis=a), x * 2)
+        | w (xp.sum(x, axis=0), xp.sum(x, axis=-1))""",
 }
-_LINKS = ("({} * y + 0.5) * 0.4", "xp.sqrt({} + x)", "xp.tanh({}) + 0.5", "xp.maximum({}, row) * 0.9", "1 / ({} + 1)")
+_LINKS = (
+    "({} * y + 0.5) * 0.4",
+    "xp.sqrt({} + x)",
+    "xp.tanh({}) + 0.5",
+    "xp.maximum({}, row) * 0.9",
+    "1 / ({} + 1)",
+)
 # How an argument views the array that holds it, and that array's shape.
 _LAYOUTS: dict[str, Callable[[tuple[int, ...]], tuple[int, ...]]] = {
     "{}": lambda shape: shape,
@@ -77,7 +89,12 @@ class Case:
 
     def __str__(self) -> str:
         views = [x.view.format(x.name) for x in self.arguments if x.view != "{}"]
-        notes = [self.arguments[0].dtype, "x".join(map(str, self.shape)), *views, *["backward"] * self.backward]
+        notes = [
+            self.arguments[0].dtype,
+            "x".join(map(str, self.shape)),
+            *views,
+            *["backward"] * self.backward,
+        ]
         return f"`{self.text}` ({', '.join(notes)})".replace("xp.", "")
 
     def function(self, xp: Any) -> Callable[..., Any]:
@@ -107,12 +124,18 @@ def draw(seed: int, number: int) -> Case:
         for _ in range(rng.randrange(5, 40)):
             text = rng.choice(_LINKS).format(text)
     else:
-        kind, text = rng.choice(_EXPRESSIONS[family].split(" | ")).split(" ", 1)
+        kind, text = rng.choice(_EXPRESSIONS[family].split("|")).strip().split(" ", 1)
     shape = _shape(rng, rng.randrange(20, 2000) if rng.random() < 0.08 else count, family == "product")
     dtype, axis = rng.choice(_DTYPES[kind]), rng.randrange(len(shape))
-    text = text.replace("=a", f"={axis}").replace("(a,)", f"({axis},)").replace("k, a", f"{rng.randint(1, 9)}, {axis}")
+    text = (
+        text.replace("=a", f"={axis}")
+        .replace("(a,)", f"({axis},)")
+        .replace("k, a", f"{rng.randint(1, 9)}, {axis}")
+    )
     views = [rng.choices(list(_LAYOUTS), [12, 3, 2, 1, 1, name == "y"])[0] for name in "xy"]
-    arguments = [Argument(name, _LAYOUTS[view](shape), dtype, view) for name, view in zip("xy", views, strict=True)]
+    arguments = [
+        Argument(name, _LAYOUTS[view](shape), dtype, view) for name, view in zip("xy", views, strict=True)
+    ]
     arguments += [Argument("row", shape[-1:], dtype), Argument("w", (shape[-1], 24), dtype)]
     arguments.append(Argument("picks", (shape[axis],), "int64", bound=shape[axis]))
     used = tuple(x for x in arguments if x.name in compile(text, "", "eval").co_names)
@@ -130,4 +153,6 @@ def _shape(rng: random.Random, count: int, is_matrix: bool) -> tuple[int, ...]:
 
 
 def _prime(least: int) -> int:
-    return next(n for n in range(max(least, 2), 2 * least + 3) if all(n % d for d in range(2, math.isqrt(n) + 1)))
+    return next(
+        n for n in range(max(least, 2), 2 * least + 3) if all(n % d for d in range(2, math.isqrt(n) + 1))
+    )

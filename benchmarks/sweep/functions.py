@@ -177,7 +177,9 @@ def frame_features(frames, window):
 def black_scholes(spot, strike, years):
     def normal(d):
         k = 1 / (1 + 0.2316419 * xp.abs(d))
-        series = k * (0.31938153 + k * (-0.356563782 + k * (1.781477937 + k * (-1.821255978 + k * 1.330274429))))
+        series = k * (
+            0.31938153 + k * (-0.356563782 + k * (1.781477937 + k * (-1.821255978 + k * 1.330274429)))
+        )
         tail = xp.exp(-0.5 * d * d) / math.sqrt(2 * math.pi) * series
         return xp.where(d > 0, 1 - tail, tail)
 
@@ -199,7 +201,11 @@ def portfolio_risk(prices, weights):
     returns = xp.log(prices[1:] / prices[:-1])
     centred = returns - xp.mean(returns, axis=0)
     daily = returns @ weights
-    return centred.T @ centred / centred.shape[0], xp.std(returns, axis=0), xp.mean(xp.clip(daily, None, 0) ** 2)
+    return (
+        centred.T @ centred / centred.shape[0],
+        xp.std(returns, axis=0),
+        xp.mean(xp.clip(daily, None, 0) ** 2),
+    )
 
 
 @inputs(lambda n, s: [(n // 30 + 21, 30)], "float64")

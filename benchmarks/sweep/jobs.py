@@ -115,7 +115,9 @@ def bind(case: Case, contender: str) -> Call:
         return call
     widens = case.family not in ("cast", "selection", "whole") and case.arguments[0].dtype in _TOLERANCES
     exact = [x.astype(float) if widens and x.dtype.kind not in "iu" else x for x in stored]
-    for found, expected in zip(_as_tuple(call()), _as_tuple(_on_arrays(case, "numpy", exact)()), strict=False):
+    for found, expected in zip(
+        _as_tuple(call()), _as_tuple(_on_arrays(case, "numpy", exact)()), strict=False
+    ):
         found = np.asarray(found.detach().double() if hasattr(found, "detach") else found, float)
         expected, tolerance = np.asarray(expected, float), _TOLERANCES.get(case.arguments[0].dtype, 1e-6)
         overflows = case.arguments[0].dtype == "float16" and np.abs(expected).max() > 6e4

@@ -62,6 +62,8 @@ def test_a_scalar_is_read_before_the_writes_that_it_depends_on():
 def test_a_new_size_builds_no_kernel(name):
     function = sw.jit(WORKLOADS[name], strict=True)
     function(data(75, 99))
+    if name == "whole":  # A long search goes by blocks.
+        function(data(700, 301))
     before = kernels.load.cache_info().misses
     for shape in [(129, 129), (1003, 333), (258, 1027)]:
         function(data(*shape))
@@ -130,3 +132,28 @@ def test_a_write_waits_for_a_row_value_that_reads_the_old_element():
         y *= scale[:, None]
 
     assert_same(update, data(50), data(50, 70), exact=True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.roll(x, 4, 1) + x,
+        lambda x: np.roll(x, -2, 0) + x,
+        lambda x: np.pad(x, ((0, 0), (2, 3), (0, 0))) + 1,
+        lambda x: x.cumsum(-1) * x[0, 0],
+    ],
+)
+def test_shifts_and_scans_of_short_rows_use_whole_vectors(function):
+    x = np.arange(7 * 50 * 3, dtype="f").reshape(7, 50, 3)
+    assert_same(function, x, exact=True)
+    assert [kernel.loads for kernel in sw.compile(function, x).kernels] == [{"x": "vector"}]
+
+
+@pytest.mark.parametrize("shape", [(200_003,), (70_001, 3), (67, 2501)])
+@pytest.mark.parametrize("special", [9.0, np.nan])
+def test_a_long_search_finds_the_first_winner(shape, special):
+    function = sw.jit(lambda x: (x.argmax(), x.T.argmin()), strict=True)
+    for places in ([0, 5], [-1], [-2, -1], [3124, 3125, 150_000], []):
+        x = np.zeros(shape, "f")
+        x.flat[places] = special
+        assert function(x) == (x.argmax(), x.T.argmin())

@@ -105,6 +105,21 @@ def test_layouts_batches_and_neighbours(function, shapes, target):
     assert_same(function, *(data(*shape) for shape in shapes), exact=True, target=target)
 
 
+def test_a_product_and_a_transposed_one_share_a_kernel():
+    def function(a, b, c, d):
+        return a @ b + (c @ d).T
+
+    args = data(50, 20), data(20, 70), data(70, 30), data(30, 50)
+    assert templates(function, *args) == ["matmul"]
+    assert_same(function, *args, exact=True)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 50), (50, 1), (20, 30)])
+def test_a_deep_product_is_shared_along_its_depth(rows, columns):
+    args = data(20_011, rows).T, data(20_011, columns)
+    assert_same(lambda a, b: a @ b, *args, exact=True)
+
+
 def test_a_factor_is_read_before_it_is_overwritten():
     def update(x, w):
         x += x @ w

@@ -12,13 +12,14 @@ from stridewise.fusion.nest import TINY
 from stridewise.ir.dtypes import BF16
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index import Index, positions
-from stridewise.ir.layout import Layout
+from stridewise.ir.layout import Layout, Shape
 from stridewise.ir.sizes import hint, is_static
 from stridewise.options import Options
 from stridewise.schedule.blocking import DOT_ROWS, FEW_ROWS
 
 _LARGE = 256
 _MAX_UNROLLED = 36
+_DEEP, _FEW_SUMS, _PARTS = 1 << 14, 4096, 16
 
 
 class Library(NamedTuple):
@@ -87,15 +88,13 @@ class Products:
         if _is_pointwise(a.shape[-2], a.shape[-1], b.shape[-1]):
             terms = graph.apply("mul", *_spread(graph, a, b))
             return graph.reduce("add", terms, [len(a.shape) - 1])
-        if b.shape[-1] == 1:
-            return _contract(
-                graph, graph.strided(a, widens=True), graph.strided(widen(graph, b), len(b.shape) - 2)
-            )
         dots = b_layout.strides[depth] == b.dtype.size and hint(a.shape[-2]) <= DOT_ROWS
-        a = a if self._in_pairs(b_layout, library, depth) else widen(graph, a)
-        return _contract(
-            graph, graph.strided(a, len(a.shape) - 1 if dots else None), graph.strided(b, widens=True)
-        )
+        if b.shape[-1] == 1:
+            a, b = graph.strided(a, widens=True), graph.strided(widen(graph, b), len(b.shape) - 2)
+        else:
+            a = a if self._in_pairs(b_layout, library, depth) else widen(graph, a)
+            a, b = graph.strided(a, len(a.shape) - 1 if dots else None), graph.strided(b, widens=True)
+        return _contract_in_parts(graph, a, b) if _is_deep(a.shape, b.shape[-1]) else _contract(graph, a, b)
 
 
 Products.EVERY = Products(every=True)
@@ -116,6 +115,29 @@ def _spread(graph: Graph, a: Node, b: Node) -> tuple[Node, Node]:
 
 def _contract(graph: Graph, a: Node, b: Node) -> Node:
     return graph.contract(*_spread(graph, a, b), len(a.shape) - 1)
+
+
+def _is_deep(left: Shape, columns: int) -> bool:
+    """Whether only the depth is long enough to share between threads."""
+    return is_static((left, columns)) and left[-1] >= _DEEP and math.prod(left[:-1]) * columns <= _FEW_SUMS
+
+
+def _contract_in_parts(graph: Graph, a: Node, b: Node) -> Node:
+    """The sum of a batch of products over equal parts of the depth, and of one over what is left."""
+
+    def parts(start: int, count: int, length: int) -> Node:
+        def factor(x: Node, axis: int) -> Node:
+            sizes = [count, *x.shape]
+            sizes[axis] = length
+            part, *index = positions(tuple(sizes))
+            index[axis] += part * length + start
+            return graph.view(x, tuple(sizes), index)
+
+        return graph.reduce("add", _contract(graph, factor(a, -1), factor(b, -2)), [0])
+
+    length, left = divmod(a.shape[-1], _PARTS)
+    whole = parts(0, _PARTS, length)
+    return graph.apply("add", whole, parts(length * _PARTS, 1, left)) if left else whole
 
 
 def _is_pointwise(rows: int, depth: int, columns: int) -> bool:

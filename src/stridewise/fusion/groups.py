@@ -18,7 +18,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import product
 
-from stridewise.fusion.nest import TINY, Access, Buffer, Kind, Nest, Terms, estimate, split, substitute_axes
+from stridewise.fusion.nest import (
+    TINY,
+    Access,
+    Buffer,
+    Kind,
+    Margins,
+    Nest,
+    Terms,
+    estimate,
+    split,
+    substitute_axes,
+)
 from stridewise.fusion.order import MAX_ROW, without_tiny_tail
 from stridewise.fusion.products import epilogue_refusal, forms_chain
 from stridewise.ir.index import Axis, Index
@@ -59,8 +70,8 @@ class Group:
     def stores(self, buffer: Buffer) -> bool:
         return any(self.accesses.get(buffer, {}).values())
 
-    def substitute(self, terms: Terms, replacements: Mapping[Axis, Index]) -> Group:
-        nests = tuple(nest.substitute(terms, replacements) for nest in self.nests)
+    def substitute(self, terms: Terms, replacements: Mapping[Axis, Index], margins: Margins = None) -> Group:
+        nests = tuple(nest.substitute(terms, replacements, margins) for nest in self.nests)
         return Group(nests, frozenset(substitute_axes(self.outer, replacements)))
 
 

@@ -27,6 +27,8 @@ from stridewise.ir.sizes import hint, is_static
 
 TINY = 12
 """An inner axis this short is unrolled, and vectors run along a longer one."""
+Margins = Mapping[Index, Index] | None
+"""What `inside` terms become, where a substitution of axes would not say."""
 
 
 @dataclass(eq=False, slots=True)
@@ -167,11 +169,11 @@ class Nest:
             yield self.target.address
         yield from filter(None, map(index_of, self.terms))
 
-    def substitute(self, terms: Terms, replacements: Mapping[Axis, Index]) -> Nest:
+    def substitute(self, terms: Terms, replacements: Mapping[Axis, Index], margins: Margins = None) -> Nest:
         """The nest with some axes renamed, split, merged or fixed."""
         if replacements.keys().isdisjoint(self.axes):
             return self
-        rewriter = Rewriter(terms, replacements)
+        rewriter = Rewriter(terms, replacements, margins)
         for term in self.terms:
             rewriter.visit(term)
         return replace(
@@ -186,8 +188,8 @@ class Nest:
 class Rewriter:
     """Substitutes axes in terms, which must be visited operands first."""
 
-    def __init__(self, terms: Terms, replacements: Mapping[Axis, Index]) -> None:
-        self.terms = terms
+    def __init__(self, terms: Terms, replacements: Mapping[Axis, Index], margins: Margins) -> None:
+        self.terms, self.margins = terms, margins or {}
         self.replacements: dict[Any, Index] = dict(replacements.items())
         self.done: dict[Node, Node] = {}
 
@@ -204,6 +206,8 @@ class Rewriter:
     def visit(self, term: Node) -> None:
         if term.op == "load":
             new = self.terms.load(term.dtype, self.access(term.attr), self.done[term.args[0]])
+        elif term.op == "inside" and term.attr in self.margins:
+            new = self.terms.inside(self.margins[term.attr])
         elif term.op in ("index", "inside"):
             new = getattr(self.terms, term.op)(self.index(term.attr))
         else:

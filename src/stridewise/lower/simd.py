@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from stridewise.ir.dtypes import BOOL, I64
 from stridewise.ir.kernel import Builder, Function, Value, Variable
@@ -23,6 +24,8 @@ from stridewise.schedule.tree import Fold, For, Prefetch, Product, Schedule, Sta
 from stridewise.targets import Target
 
 _SHORT_COST = 20
+_STORE_AHEAD = 2048
+_STREAMED_ROW = 2048  # Bytes. The ends of a row go through the cache, and share lines with what does not.
 _MASKED_COST = 600  # Beside a body this long masks cost nothing, and a second copy is slow to compile.
 _UNROLLED_COST = 260  # A wide body stays under this; a longer one already keeps the pipelines full.
 
@@ -46,14 +49,14 @@ class SimdLowering(Lowering):
             transpose_tile(statement.element.dtype.size, *map(self.value, tree.operands(statement)))
         elif isinstance(statement, Product):
             multiply(statement, self.value, self.target)
-        elif isinstance(statement, Prefetch) and not self._streaming:
+        elif isinstance(statement, Prefetch):
             self._prefetch(statement)
         else:
             super()._statement(statement)
 
     def _vector_loop(self, loop: For, start: Value, stop: Value, folds: list[Accumulator]) -> None:
         builder, (lanes, wide) = self.builder, self._widths(loop)
-        head = self._plan_streaming(loop, start, wide)
+        head = self._plan_streaming(loop, start, stop, wide)
         first = start if head is None else builder.op("min", start + head, stop)
         counter, end = Variable(first), first + (stop - first & -wide)
         if wide:
@@ -87,7 +90,7 @@ class SimdLowering(Lowering):
         short = cost <= _SHORT_COST and not folds and not any(isinstance(s, For) for s in loop.body)
         return lanes, lanes * next((copies for copies in (4, 2)[short:] if copies * cost <= budget), 1)
 
-    def _plan_streaming(self, loop: For, start: Value, wide: int) -> Value | None:
+    def _plan_streaming(self, loop: For, start: Value, stop: Value, wide: int) -> Value | None:
         """Decide whether the wide steps stream their stores, which they can if one head of lanes
         aligns them all. Returns the length of that head."""
         stores = [s for s in loop.body if isinstance(s, Store) and _can_stream(s, wide)]
@@ -95,7 +98,10 @@ class SimdLowering(Lowering):
             return None
         builder, head = self.builder, self.builder.variable(0)
         streaming = builder.variable(builder.value(False, BOOL))
-        with builder.when(self.value(stores[0].stream).ne(0)), self.value.scope(loop.axis, start, Span(wide)):
+        wanted = self.value(stores[0].stream).ne(0) & (
+            (stop - start) * stores[0].site.dtype.size >= _STREAMED_ROW
+        )
+        with builder.when(wanted), self.value.scope(loop.axis, start, Span(wide)):
             gap, misfits = None, []
             for place in [self.value.place(store.site) for store in stores]:
                 size, address = place.dtype.size, place.base + place.offset
@@ -110,6 +116,9 @@ class SimdLowering(Lowering):
 
     def _store(self, stores: Sequence[Evaluated]) -> None:
         lanes = self.value.span.lanes
+        if self.value.span.live is not None:  # Hardware does not prefetch for masked accesses.
+            for place in (place for store, place, _ in stores if store.stream):
+                self.builder.effect("prefetch", (place.base + _STORE_AHEAD, place.offset))
         condition, loop = self._streaming or (None, None)
         streamed = [each for each in stores if loop and each[0] in loop.body and _can_stream(each[0], lanes)]
         super()._store([each for each in stores if not any(each is other for other in streamed)])
@@ -118,16 +127,13 @@ class SimdLowering(Lowering):
         with self.builder.when(condition):
             for _, place, values in streamed:
                 memory.store(place, values, stream=True)
-            for statement in loop.body:
-                if isinstance(statement, Prefetch):
-                    self._prefetch(statement)
         with self.builder.otherwise():
             super()._store(streamed)
 
     def _prefetch(self, prefetch: Prefetch) -> None:
-        span = self.value.span
-        if span.length is None:
-            base, offset = self.value(prefetch.base), self.value(prefetch.offset)
+        span, base, offset = self.value.span, self.value(prefetch.base), self.value(prefetch.offset)
+        wanted = prefetch.wanted if span.live is None else None
+        with self.builder.when(self.value(wanted).ne(0)) if wanted else nullcontext():
             for line in range(0, span.lanes * prefetch.step, tree.LINE):
                 self.builder.effect("prefetch", (base, offset + line))
 

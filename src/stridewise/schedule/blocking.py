@@ -94,6 +94,11 @@ def choose_tiles(
     )
     bands = 1 if rows <= most_rows else round_up(ceil_div(rows, most_rows), 2)
     shares = ceil_div(columns, most_columns)
+    wanted = min(
+        ceil_div(_TASKS, batch * ceil_div(columns, panel or most_columns)),
+        rows * columns * depth // _MIN_TASK,
+    )
+    bands = max(bands, min(wanted, rows // FEW_ROWS) & -2)  # Where there are too few columns to share.
     if panel:  # Long runs of each row of streamed weights are worth having fewer tasks for.
         shares = round_up(shares, ceil_div(_TASKS // (2 if streams else 1), batch * bands))
     tile_rows = round_up(ceil_div(rows, bands), height)

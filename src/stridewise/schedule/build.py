@@ -268,34 +268,40 @@ class Assembler:
 
     def _prefetches(self, stage: Stage, translator: Translator) -> list[Statement]:
         """Keep memory busy. A single pass fetches a little ahead. The last of several passes over a row
-        works from the cache, so it fetches the next row."""
+        works from the cache, so it fetches a later row, as does a strip of a stencil."""
         outline, lane = self.outline, translator.lane
         passes = [other for other in outline.stages if other.inner] or [stage]
-        in_place = any(nest.writes_argument for nest in stage.nests)
-        if (
-            stage is not passes[-1]
-            or not lane
-            or (outline.lane and stage.inner)
-            or in_place
-            or self.operands.spaces
-        ):
+        if stage is not passes[-1] or not lane or (outline.lane and stage.inner) or self.operands.spaces:
             return []
         leading: dict[Buffer, Node] = {}
         loads = [load for other in passes for nest in other.nests for load in nest.loads]
-        for load in sorted(loads, key=lambda load: hint(load.attr.address.constant)):
+        for load in sorted(loads, key=_lead):
             strides = load.attr.address.terms
             dense = (
                 strides.get(lane) == load.dtype.size or translator.walks.get(load.attr) is Walk.INTERLEAVED
             )
             if dense and set(strides) == set(translator.loops) and load.attr not in self.handed_over:
                 leading[load.attr.buffer] = load
+        stores = any(
+            n.kind is Kind.STORE and n.target and outline.in_memory(n.target.buffer) for n in stage.nests
+        )
         prefetches: list[Statement] = []
         for load in leading.values():
             address, ahead = load.attr.address, _AHEAD // (4 if outline.transposed else 1)
-            address += address.terms[outline.outer[-1]] if len(passes) > 1 and outline.outer else ahead
-            pointer = translator.pointer(load.attr._replace(address=address), load.dtype.size)
-            prefetches.append(Prefetch(*pointer, address.terms[lane]))
+            if (len(passes) > 1 and outline.outer) or outline.rereads_rows:
+                pitch = address.terms[outline.outer[-2 if outline.rereads_rows else -1]]
+                ahead = pitch * max(_AHEAD // 2 // abs(hint(pitch)), 1)
+            pointer = translator.pointer(load.attr._replace(address=address + ahead), load.dtype.size)
+            prefetches.append(Prefetch(*pointer, address.terms[lane], self._streams() if stores else None))
         return prefetches
+
+
+def _lead(load: Node) -> tuple[bool, int]:
+    """Of a buffer's loads, the greatest by this meets new memory first. A masked one that lies far off, like
+    the end that a roll brings around, is seldom live."""
+    address = load.attr.address
+    offset, span = hint(address.constant), hint(address.high - address.low)
+    return load.args[0].op == "constant" or 4 * abs(offset) < span, offset
 
 
 def _is_direct(load: Node) -> bool:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from stridewise.fusion.groups import Group
-from stridewise.fusion.nest import Kind, Nest, Terms, axes_of, is_tiny, volume
+from stridewise.fusion.nest import Kind, Nest, Terms, axes_of, index_of, is_tiny, volume
 from stridewise.fusion.order import without_tiny_tail
 from stridewise.ir.index import Axis, Index, Quotient
+from stridewise.ir.sizes import hint, is_static
+from stridewise.schedule.tree import MAX_RUN
 
+_SHORT_ROW, _MIN_MASKED_ROW = 32, 5
 _MAX_UNROLLED_COST = 1600
 _GATHER_COST, _STORE_COST = 30, 32
 
@@ -31,19 +34,44 @@ def _merge_axes(terms: Terms, group: Group) -> Group:
     neighbours = {pair: None for nest in group.nests for pair in pairwise(nest.axes)}
     if not neighbours:
         return group
-    indices = [index for nest in group.nests for index in nest.indices()]
+    bounds = {
+        t.attr for nest in group.nests for t in nest.terms if t.op == "inside" and _bounded_axis(t.attr)
+    }
+    others = (t for nest in group.nests for t in nest.terms if t.op != "inside" or t.attr not in bounds)
+    indices = list(filter(None, map(index_of, others)))
+    indices += [nest.target.address for nest in group.nests if nest.target]
     indices += [a.numerator for index in indices for a in index.atoms() if isinstance(a, Quotient)]
+    bounded = set(map(_bounded_axis, bounds))
     runs = {axis: [axis] for axis in group.axes}
     for slow, fast in neighbours:
-        if runs[slow][-1] is slow and runs[fast][0] is fast and _act_as_one(group, indices, slow, fast):
+        # A bound on the slower axis is one on both together. Short rows make that worth a mask per lane.
+        free = fast not in bounded and (slow not in bounded or hint(fast.extent) <= _SHORT_ROW)
+        if (
+            free
+            and runs[slow][-1] is slow
+            and runs[fast][0] is fast
+            and _act_as_one(group, indices, slow, fast)
+        ):
             run = runs[slow] + runs[fast]
             runs |= dict.fromkeys(run, run)
+    merged = {run[0]: (run, Axis(volume(run))) for run in runs.values() if len(run) > 1}
     replacements = {
-        axis: Index.of(Axis(volume(run)) if axis is run[-1] else 0)
-        for axis, run in runs.items()
-        if len(run) > 1
+        axis: Index.of(whole if axis is run[-1] else 0) for run, whole in merged.values() for axis in run
     }
-    return group.substitute(terms, replacements) if replacements else group
+    margins = {}
+    for bound in bounds:
+        ((axis, sign),) = bound.terms.items()
+        if axis in merged:
+            run, whole = merged[axis]
+            inner = volume(run[1:])
+            margins[bound] = Index({whole: sign}, bound.constant * inner + (inner - 1 if sign < 0 else 0))
+    return group.substitute(terms, replacements, margins) if replacements else group
+
+
+def _bounded_axis(margin: Index) -> Axis | None:
+    """The axis, if a margin says only that it is at least or at most some number."""
+    (atom, sign), *others = margin.terms.items()
+    return atom if isinstance(atom, Axis) and not others and is_static(sign) and abs(sign) == 1 else None
 
 
 def _act_as_one(group: Group, indices: list[Index], slow: Axis, fast: Axis) -> bool:
@@ -54,10 +82,10 @@ def _act_as_one(group: Group, indices: list[Index], slow: Axis, fast: Axis) -> b
 
 
 def _axes_to_unroll(group: Group) -> list[Axis]:
-    in_order = {a for nest in group.nests if nest.kind in (Kind.SCAN, Kind.SCATTER) for a in nest.sequential}
+    in_order = {a for nest in group.nests if nest.kind is Kind.SCATTER for a in nest.sequential}
     chosen: list[Axis] = []
     for axis in dict.fromkeys(_worth_unrolling(group)):
-        if is_tiny(axis) and axis not in in_order:
+        if is_tiny(axis) and axis not in in_order and not _is_better_masked(group, axis):
             copies = [volume(a for a in (*chosen, axis) if a in nest.axes) for nest in group.nests]
             if (
                 sum(n * _compile_cost(nest) for n, nest in zip(copies, group.nests, strict=True))
@@ -65,6 +93,22 @@ def _axes_to_unroll(group: Group) -> list[Axis]:
             ):
                 chosen.append(axis)
     return chosen
+
+
+def _is_better_masked(group: Group, axis: Axis) -> bool:
+    """Whether one short vector for each row beats the gathers that unrolling would leave."""
+    if axis.extent < _MIN_MASKED_ROW or any(
+        axis in nest.folded or axis not in nest.axes[1:][-1:] for nest in group.nests
+    ):
+        return False
+    for nest in group.nests:
+        for load in nest.loads:
+            strides, size = load.attr.address.terms, load.dtype.size
+            pitch = hint(strides.get(nest.axes[-2], 0))
+            gathered = load.args[0].op != "constant" or not 0 < pitch <= MAX_RUN * size
+            if strides.get(axis) == size and (pitch or not load.attr.address.is_affine) and gathered:
+                return True
+    return False
 
 
 def _compile_cost(nest: Nest) -> int:
@@ -93,7 +137,11 @@ def _unroll(terms: Terms, nest: Nest, axis: Axis) -> list[Nest]:
         return copies
     assert nest.combiner
     combine, first = functools.partial(terms.apply, nest.combiner), copies[0]
-    value = functools.reduce(combine, [copy.value for copy in copies])
+    totals = list(accumulate([copy.value for copy in copies], combine))
+    if nest.kind is Kind.SCAN:
+        pairs = zip(copies, totals, strict=True)
+        return [replace(copy, value=total, kind=Kind.STORE, combiner=None) for copy, total in pairs]
+    value = totals[-1]
     if first.folded or nest.kind is Kind.PARTIAL:
         return [replace(first, value=value)]
     if nest.combiner == "add":  # As in a loop, a sum of -0.0 is 0.0.

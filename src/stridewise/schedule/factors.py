@@ -20,6 +20,9 @@ class Factors(NamedTuple):
     right: Node
     depth: Axis
 
+    def transposed(self) -> Factors:
+        return Factors(self.right, self.left, self.depth)
+
 
 class ProductGroup(NamedTuple):
     """In `epilogue` each product is a load, a key of `products`, from a buffer that the template stands in
@@ -37,15 +40,18 @@ def find_products(terms: Terms, group: Group) -> ProductGroup | None:
     if epilogue_refusal(group):
         return None
     found = {nest: factors_of(nest) for nest in group.nests if nest.is_product}
-    roles = {_roles(nest, factors) for nest, factors in found.items() if factors}
-    if not all(found.values()) or len(roles) != 1:
+    roles = {nest: _roles(nest, factors) for nest, factors in found.items() if factors}
+    if not found or not all(found.values()):
         return None
-    ((row, column),) = roles
+    row, column = next(iter(roles.values()))
+    if not set(roles.values()) <= {(row, column), (column, row)}:
+        return None
     axes = sorted(group.nests[0].axes, key=lambda axis: (axis is column, axis is row))
     outer = tuple(axis for axis in axes if axis in group.outer)
     products, nests = {}, []
     for nest in group.nests:
         if factors := found.get(nest):
+            factors = factors if roles[nest] == (row, column) else factors.transposed()
             nest = as_tile(terms, nest)
             products[nest.value] = factors
         nests.append(replace(nest, axes=outer))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Collection, Iterator
 
@@ -14,7 +15,7 @@ from stridewise.ir.index import Axis
 from stridewise.ir.sizes import hint
 from stridewise.schedule.bulk import Bulk
 from stridewise.schedule.stages import Stage, assign_stages
-from stridewise.schedule.tiles import FOLDED, LANE, SUMMED, TRANSPOSED, choose_tiles
+from stridewise.schedule.tiles import FOLDED, LANE, REREAD, SUMMED, TRANSPOSED, choose_tiles
 from stridewise.schedule.tree import TRANSPOSE_BLOCK
 
 _MAX_TRANSPOSED_ROW = 1 << 14
@@ -62,6 +63,20 @@ class Outline:
                 ]
                 rows |= {nest.target: (kept, nest.value.dtype)} if kept else {}
         return rows
+
+    @functools.cached_property
+    def rereads_rows(self) -> bool:
+        """Whether it is a stencil: one pass that loads neighbouring rows of some buffer."""
+        if (
+            len(self.outer) < 2
+            or not self.lane
+            or self.transposed
+            or any(stage.inner for stage in self.stages)
+        ):
+            return False
+        loads = {(load.attr.buffer, load.attr.address) for nest in self.group.nests for load in nest.loads}
+        row = self.outer[-2]
+        return any(row in at.terms and (buffer, at + at.terms[row]) in loads for buffer, at in loads)
 
     @property
     def tasks(self) -> int:
@@ -122,6 +137,7 @@ class Outline:
         with_role: dict[int, Collection[Axis | None]] = {
             LANE: {self.lane},
             TRANSPOSED: {self.transposed},
+            REREAD: {self.lane} if self.rereads_rows else (),
             FOLDED: {axis for nest in self.group.nests for axis in nest.folded},
             SUMMED: {axis for stage, nest in self.nests() for axis in self.summed_in_memory(stage, nest)},
         }

@@ -28,7 +28,7 @@ def assemble_products(
 ) -> Launch | None:
     found = find_products(terms, group)
     if found and not found.column:  # The matrix that multiplies a vector is the one to stream.
-        swapped = {tile: f._replace(left=f.right, right=f.left) for tile, f in found.products.items()}
+        swapped = {tile: f.transposed() for tile, f in found.products.items()}
         found = found._replace(products=swapped, row=None, column=found.row)
     if not found or not found.column:
         return None

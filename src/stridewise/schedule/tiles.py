@@ -7,13 +7,15 @@ import math
 from stridewise.ir.sizes import ceil_div
 from stridewise.schedule.tree import MAX_VECTOR_BYTES, TRANSPOSE_BLOCK
 
-LANE, FOLDED, SUMMED, TRANSPOSED = 1, 2, 4, 8
-"""Roles. Along such an axis vectors run; tasks fold; they do so in memory; staged operands are contiguous."""
+LANE, FOLDED, SUMMED, TRANSPOSED, REREAD = 1, 2, 4, 8, 16
+"""Roles. Along such an axis vectors run; tasks fold; they do so in memory; staged operands are contiguous;
+rows lie that the next rows read again."""
 
 _TASKS = 16  # For a small kernel: enough to balance a few threads.
 _MIN_TASK, _MAX_TASK = 2048, 1 << 16  # In elements.
 _SHARE_ROWS = 128  # Rows that a task adds, one by one, into its share of a column sum.
 _SHARE_COLUMNS = 4096  # That share stays in the first-level cache.
+_STRIP_COLUMNS = 2048  # So do the rows that a stencil reads.
 # The columns of a transposed tile, which with one block of rows stays in the first-level cache. Beyond the
 # last-level cache, longer runs of memory matter more.
 _TRANSPOSED_TILE, _CACHED_SIZE = 128, 1 << 22
@@ -33,6 +35,8 @@ def choose_tiles(extents: tuple[int, ...], roles: tuple[int, ...], inner_size: i
             wanted = multiple = _TRANSPOSED_TILE * (1 + (math.prod(extents) > _CACHED_SIZE))
         elif role & LANE and any(other & SUMMED for other in roles):
             wanted = _SHARE_COLUMNS
+        elif role & REREAD:
+            wanted = min(points, _STRIP_COLUMNS)
         elif role & SUMMED:
             wanted = rows
         count = ceil_div(extent, max(wanted, multiple))

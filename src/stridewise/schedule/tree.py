@@ -29,6 +29,8 @@ from stridewise.ir.kernel import ANY_MEMORY, Memory
 
 MAX_VECTOR_BYTES = 256
 """No vector of a kernel is wider than this."""
+MAX_RUN = 16
+"""The most elements that interleaved lanes may lie apart."""
 TRANSPOSE_BLOCK = 16
 LINE = 64
 TEAM_HEADER = 384
@@ -105,11 +107,12 @@ class Check(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    """Hints at `step` bytes for each lane. A loop that can stream does so only while it streams."""
+    """Hints at `step` bytes for each lane. Unmasked steps do so only where `wanted`, if given, is nonzero."""
 
     base: Node
     offset: Node
     step: int
+    wanted: Node | None
 
 
 class Element(NamedTuple):
