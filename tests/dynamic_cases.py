@@ -51,6 +51,25 @@ def by_size(x):
     return x + 1 if x.size > 100 or x.shape[0] % 2 else -x
 
 
+class Negative(ValueError):
+    def __init__(self):
+        super().__init__("a value is negative")
+
+
+def looks_up(x, i):
+    x += 1
+    return x[i]
+
+
+def validates(x, i):
+    if (i < 0).any():
+        raise ValueError("an index is negative")
+    assert x.sum() < 100, f"the sum is {x.sum()}"
+    if x.max() > 50:
+        raise Negative
+    return x / int(i.sum()), 1 / float(x[0]), i**i
+
+
 CASES = {
     "softmax": (lambda x: np.exp(x - x.max(-1, keepdims=True)) / np.exp(x).sum(-1, keepdims=True), PLANE),
     "two_arguments": (lambda x, y: x * y + y.sum(0), ROWS, ROWS),

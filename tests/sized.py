@@ -1,5 +1,6 @@
 """Runs a program beside its plain function, at many sizes of its dynamic axes."""
 
+import tempfile
 import warnings
 
 import numpy as np
@@ -24,6 +25,12 @@ def array_like(spec, *sizes, seed=0):
 def arrays_like(specs, *sizes):
     """Each spec takes as many of the leading `sizes` as it has Nones."""
     return [array_like(x, *sizes, seed=k) if type(x) is sw.TensorSpec else x for k, x in enumerate(specs)]
+
+
+def reloaded(program):
+    with tempfile.TemporaryDirectory() as folder:
+        program.save(f"{folder}/program")
+        return sw.load(f"{folder}/program")
 
 
 def assert_runs_as(program, function, *args, exact=False, scale=1.0):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from dynamic_cases import CASES, COLUMNS, LINE, PLANE, ROWS, TABLE
 from harness import assert_equal, target_options
-from sized import SIZES, array_like, arrays_like, assert_runs_as
+from sized import SIZES, array_like, arrays_like, assert_runs_as, reloaded
 
 import stridewise as sw
 from stridewise import TensorSpec
@@ -28,10 +28,12 @@ def traces(monkeypatch):
     return made
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_program_gives_the_plain_answer_at_every_size(name):
+@pytest.mark.parametrize(("name", "is_loaded"), [*((name, True) for name in CASES), *((name, False) for name in list(CASES)[::5])])
+def test_a_program_gives_the_plain_answer_at_every_size(name, is_loaded):
+    """A loaded program can't hide a gap by running its function."""
     function, *specs = CASES[name]
-    program = sw.compile(function, *specs)
+    program = sw.compile(function, *specs, strict=name != "spectra")
+    program = reloaded(program) if is_loaded else program
     for sizes in zip(SIZES, (5, 4, 2, 1, 3, 40), strict=False):
         assert_runs_as(program, function, *arrays_like(specs, *sizes), scale=1e3)
 
@@ -126,6 +128,7 @@ def test_a_program_checks_its_arguments(args):
         lambda x: x[: int(len(x) * 0.9)],
         lambda x: x * [1, 2, 3][x.shape[0] % 3],
         lambda x: (x, f"{x.shape}"),
+        lambda x: np.zeros(np.array(x.shape) * 2),
         lambda x: x * np.hanning(len(x) / 2).sum(),
     ],
 )

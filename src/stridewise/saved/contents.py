@@ -11,7 +11,7 @@ from stridewise.dispatch.arguments import Arguments
 from stridewise.dispatch.blanks import Attempt
 from stridewise.dispatch.cases import Case
 from stridewise.dispatch.libraries import NUMPY, tensor_host
-from stridewise.errors import StridewiseError
+from stridewise.errors import DeviceError, StridewiseError
 from stridewise.explanation.parts import Explanation
 from stridewise.frontend.capture.library import Output
 from stridewise.frontend.capture.script import Script
@@ -127,7 +127,9 @@ def read(path: str | os.PathLike[str]) -> tuple[Contents, dict[str, bytes]]:
     code = {name.removeprefix(_CODE): each for name, each in members.items() if name.startswith(_CODE)}
     try:
         return _decoded(document, members), code
-    except (LookupError, ValueError, TypeError, AttributeError) as error:
+    except (LookupError, ValueError, TypeError, AttributeError, StridewiseError) as error:
+        if isinstance(error, DeviceError):
+            raise
         raise StridewiseError(
             f"{os.fspath(path)} holds something that this release does not know ({error!r}). If a newer "
             "Stridewise or NumPy saved it, upgrade to load it."

@@ -117,7 +117,8 @@ class ScriptEncoder:
             case ast.Dict(keys, items):
                 return ["dict", *(tree(x) for pair in zip(keys, items, strict=True) for x in pair if x)]
             case ast.Call(function, args, []):
-                return ["call", tree(function), *map(tree, args)]
+                operands = list(map(tree, args))  # A class among these says more than what builds one.
+                return ["call", tree(function), *operands]
             case ast.Call(function, [], [ast.keyword(None, value)]):
                 return ["call with keywords", tree(function), tree(value)]
             case ast.BoolOp(ast.Or(), operands):
@@ -168,7 +169,8 @@ class ScriptDecoder:
         form, *operands = tree
         match form:
             case "constant":
-                return ast.Name(self._script.constant(self._values.value(operands[0])))
+                value = self._values.value(operands[0])
+                return ast.Name(value.__name__ if value is type or value is len else self._script.constant(value))
             case "argument" | "output" | "shared":
                 return ast.Name(_NAMES[form] + str(_number(operands[0])))
             case "step":

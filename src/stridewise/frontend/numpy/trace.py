@@ -91,7 +91,7 @@ class Trace(abc.ABC):
         self._symbols: dict[Node, Symbol] = {}
         self._literals: set[Node] = set()
         self._placed: dict[int, str] = {}
-        self._varying: set[Node] = set()  # The nodes that depend on array data or a dynamic axis...
+        self._varying: set[Node] = set()  # The nodes that depend on array data...
         self._classified = 0  # ...among the first this many.
 
     @abc.abstractmethod
@@ -141,15 +141,15 @@ class Trace(abc.ABC):
     # Leaving the trace
 
     def depends_on_data(self, node: Node) -> bool:
+        """Or on a dynamic axis."""
         varying, unknown = self._varying, self.unknown
         for fresh in self.graph.nodes[self._classified : node.id + 1]:
             if not unknown.isdisjoint(fresh.args) or (self.graph.symbols and is_sized(fresh)):
                 unknown.add(fresh)
-            is_data = fresh.op == "argument" and fresh not in self._literals
-            if is_data or fresh in unknown or not varying.isdisjoint(fresh.args):
+            if (fresh.op == "argument" and fresh not in self._literals) or not varying.isdisjoint(fresh.args):
                 varying.add(fresh)
         self._classified = max(self._classified, node.id + 1)
-        return node in varying
+        return node in varying or node in unknown
 
     def has_example(self, node: Node) -> bool:
         return not (self.depends_on_data(node) and node in self.unknown)
@@ -160,7 +160,7 @@ class Trace(abc.ABC):
     def evaluate(self, node: Node, reason: str) -> Any:
         """The value of a node that no array input affects. The numbers that do are pinned."""
         if self.depends_on_data(node):
-            raise Untraceable(reason)
+            raise Untraceable(reason) if node in self._varying else NeedsSize
         for symbol in self.depends_on_numbers(node):
             symbol.pin()
         return self.examples.value(node)
@@ -181,11 +181,11 @@ class Trace(abc.ABC):
     def known_array(self, tracer: Tracer, reason: str) -> NumpyArray:
         """The contents of a tracer, read-only, since a change to them would not reach the trace."""
         storage, frozen = tracer.storage, tracer.alias._replace(writeable=False)
+        is_known = type(storage) is Literal and not storage.version
+        memory = storage.known if is_known else self.evaluate(storage.array(), reason)  # type: ignore[attr-defined]
         if is_dynamic(frozen):
-            raise Untraceable(reason) if self.depends_on_data(storage.array()) else NeedsSize
-        if type(storage) is Literal and not storage.version:
-            return array_view(storage.known, frozen)
-        return array_view(self.evaluate(storage.array(), reason), frozen)
+            raise NeedsSize
+        return array_view(memory, frozen)
 
     def concrete(self, tree: Any) -> Any:
         """Shapes, axes, dtypes and the like, as NumPy itself can take them."""
