@@ -28,7 +28,9 @@ def traces(monkeypatch):
     return made
 
 
-@pytest.mark.parametrize(("name", "is_loaded"), [*((name, True) for name in CASES), *((name, False) for name in list(CASES)[::5])])
+@pytest.mark.parametrize(
+    ("name", "is_loaded"), [*((name, True) for name in CASES), *((name, False) for name in list(CASES)[::5])]
+)
 def test_a_program_gives_the_plain_answer_at_every_size(name, is_loaded):
     """A loaded program can't hide a gap by running its function."""
     function, *specs = CASES[name]

@@ -74,6 +74,7 @@ def test_a_loaded_program_is_like_any_other(saved, tmp_path):
     program, loaded = sw.compile(normalised, ROWS), sw.load(saved)
     assert isinstance(loaded, sw.Program) and loaded.kernels == program.kernels
     assert (loaded.source("asm"), loaded.explain()) == (program.source("asm"), program.explain())
+    assert loaded.source("mlir") == program.source("mlir")
     assert "1 kernel" in sw.explain(loaded, X)
     assert_equal(reloaded(loaded)(X), normalised(X))
     program.save(tmp_path / "again")

@@ -90,6 +90,6 @@ def test_a_program_built_without_the_device_takes_cuda_tensors(api, monkeypatch)
 
 def test_a_gpu_that_is_too_old_is_refused_before_any_launch(api, cp):  # noqa: F811
     api.capability = 8, 6
-    with pytest.raises(sw.DeviceError, match="\"sm_90a\" can't run"):
+    with pytest.raises(sw.DeviceError, match='"sm_90a" can\'t run'):
         reloaded(sw.compile(scores, ROWS, target="sm_90a"))(cp.asarray(TABLE))
     assert not api.gpu.queue

@@ -30,7 +30,7 @@ from stridewise.ir.sizes import Binding, Symbols
 from stridewise.options import Options
 from stridewise.pipeline import compile_graph
 from stridewise.runtime.arrays import GpuArrays
-from stridewise.runtime.native import runtime
+from stridewise.runtime.native import CheckFailed, runtime
 from stridewise.runtime.probe import Probe
 
 MAX_LAYOUTS = 512
@@ -137,12 +137,38 @@ class Case:
         compilation, probe = explanation.compilation, self._probe(explanation) if self._probe else None
         run = compilation.link(len(self.trace.script.inputs), probe=probe)
         serves = (compilation.graph.symbols or Symbols()).tester()  # Linking may have added guards.
+        graph, checks = self.trace.graph, sum(node.op == "check" for node in compilation.graph.effects)
+        if checks > 1 and not (self._has_function or graph.epoch or compilation.placement.is_asynchronous):
+            run = self._failing_in_order(run, host)
         run = run if host is NUMPY else host.wrapped(self._with_constants(run, host), self._written)
         plan = Plan(run, recovery(compilation, lambda: None, self._has_function), host.overlaps, serves)
         if sum(map(len, list(self._plans.values()))) >= MAX_PLANS:
             self._plans.clear()
         self._plans.setdefault(kind, []).append(plan)
         return plan
+
+    def _failing_in_order(self, run: Callable[..., Any], host: Host) -> Callable[..., Any]:
+        """Kernels report any one of the checks that fail, where the function would have stopped at the first.
+        Nothing has been written, so the earlier checks can run again, by themselves, until they all pass."""
+
+        def ordered(*inputs: Any) -> Any:
+            try:
+                return run(*inputs)
+            except CheckFailed as failed:
+                error: Exception = failed
+            graph, _ = resized(self.trace.graph, [], inputs, host.callee)
+            graph.effects = [node for node in graph.effects if node.op != "write"]
+            while True:
+                compilation = compile_graph(graph, [], self._options, host.arrays)
+                try:
+                    compilation.link(len(inputs))(*inputs)
+                except CheckFailed as failed:
+                    error = compilation.failures(failed)
+                    graph.effects = [node for node in graph.effects if node.id + 1 < failed.args[0]]
+                else:
+                    raise error
+
+        return ordered
 
     def _with_constants(self, run: Callable[..., Any], host: Host) -> Callable[..., Any]:
         """The same function, but with the program's own arrays where the arguments are."""

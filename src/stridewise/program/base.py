@@ -14,8 +14,6 @@ from stridewise.errors import StridewiseError
 from stridewise.explanation.parts import Explanation, Kernel
 from stridewise.explanation.text import Report, report
 from stridewise.explanation.watch import WATCHERS
-from stridewise.frontend.capture.session import Trace
-from stridewise.frontend.products import Products
 from stridewise.runtime.kernels import llvm_text
 from stridewise.schedule.build import Launch
 
@@ -36,8 +34,7 @@ class Program(abc.ABC):
     def __call__(self, *args: Any) -> Any: ...
 
     @abc.abstractmethod
-    def _exported(self, products: Products) -> Trace:
-        """The trace for typical sizes, made on blanks. No plan has added a guard to it."""
+    def _mlir(self) -> str: ...
 
     @abc.abstractmethod
     def _contents(self) -> Iterator[Contents]:
@@ -48,14 +45,17 @@ class Program(abc.ABC):
         return self._explanation.kernels if self._explanation else []
 
     def source(self, language: str) -> str:
-        """The text of the kernels, as "llvm" or "asm"."""
+        """The text of the kernels, as "llvm" or "asm"; or of the whole function, as "mlir"."""
+        if language == "mlir":
+            return self._mlir()
         if language not in ("llvm", "asm"):
-            raise StridewiseError(f'expected "llvm" or "asm", found {language!r}')
+            raise StridewiseError(f'expected "llvm", "asm" or "mlir", found {language!r}')
         if self._explanation is None:
             return ""
         parts, target = self._explanation.parts, self._explanation.compilation.target
-        text = llvm_text({x.name: x.work.schedule for x in parts if isinstance(x.work, Launch)}, target)
-        return text if language == "llvm" else machine.assembly(text, target)
+        with self._explanation.compilation.reproducing():
+            text = llvm_text({x.name: x.work.schedule for x in parts if isinstance(x.work, Launch)}, target)
+            return text if language == "llvm" else machine.assembly(text, target)
 
     def explain(self) -> Report:
         if self._explanation is None:
@@ -71,7 +71,7 @@ class Program(abc.ABC):
         fault = f"{self._refusal}, so it runs uncompiled"
         for each in self._contents() if self._explanation else ():
             try:
-                return contents.write(path, each)
+                return contents.write(path, each, self._mlir)
             except Unencodable as error:
                 fault = str(error)
         raise StridewiseError(

@@ -16,7 +16,7 @@ from stridewise.dispatch.blanks import MAX_TRACES, Attempt, Blueprint, with_blan
 from stridewise.dispatch.cases import Case
 from stridewise.dispatch.entry import MISS, PLAIN, traps_errors
 from stridewise.dispatch.jitted import Jitted
-from stridewise.dispatch.libraries import NUMPY, is_cupy, is_foreign, is_tensor, layout_of
+from stridewise.dispatch.libraries import NUMPY, is_foreign, is_tensor, layout_of
 from stridewise.errors import StridewiseError
 from stridewise.explanation.parts import name_of
 from stridewise.frontend.capture.library import Output
@@ -55,6 +55,7 @@ class _FromFunction(Program):
         products, arguments = Products.of(options, ahead_of_time=True), Arguments.of(args)
         self._function = Jitted(function, options, outputs, products)
         self._outputs, self._name = outputs, name_of(function)
+        self._is_foreign = any(map(is_foreign, leaves(args)))
         blanks = with_blanks(args, list(map(Blank, arguments.layouts)))
         self._blueprint = Blueprint(self._function.function, blanks, arguments, outputs, products)
         self._compile(args)
@@ -71,7 +72,18 @@ class _FromFunction(Program):
         self._function.fall_back(str(refusal))
         self._refusal = str(refusal)
 
+    def _mlir(self) -> str:
+        from stridewise import mlir  # Loaded on demand, to keep `import stridewise` quick.
+
+        return mlir.export(self._name, self._exported(Products.EVERY), self._outputs)
+
     def _exported(self, products: Products) -> Trace:
+        """The trace for typical sizes, made on blanks. No plan has added a guard to it."""
+        if self._is_foreign:
+            raise StridewiseError(
+                f"expected a program compiled on NumPy's arrays or on specs, found {self._name}, which was "
+                "compiled on another library's arrays"
+            )
         outcome = replace(self._blueprint, products=products, history=History()).principal().outcome
         if isinstance(outcome, Refusal):
             raise StridewiseError(f"{outcome}, so {self._name} has no graph")
@@ -106,7 +118,6 @@ class _Static(_FromFunction):
             self._refuse(refusal)
             return
         self._explanation = self._function.explanation(compilation)
-        self._on_cupy = any(map(is_cupy, leaves(args)))
         self._on_tensors = _of_tensors(compilation) if any(map(is_tensor, leaves(args))) else None
         if not compilation.placement.obstacle:
             self._function.install(compilation, examples, {})
@@ -123,7 +134,7 @@ class _Static(_FromFunction):
     def _contents(self) -> Iterator[Contents]:
         from stridewise.saved.contents import Contents
 
-        if self._on_cupy:
+        if self._is_foreign and not self._on_tensors:
             raise StridewiseError(
                 f"{self._name} can't be saved, as it was traced on CuPy's arrays. Compile it with NumPy's "
                 "functions, on TensorSpecs and with a GPU target. The loaded program takes CuPy's arrays."
@@ -207,6 +218,11 @@ def compile_program(
     function: Callable[..., Any], args: Sequence[Any], options: Options, outputs: Sequence[TensorSpec] | None
 ) -> Program:
     is_dynamic = any(isinstance(leaf, TensorSpec) and leaf.is_dynamic for leaf in leaves(args))
+    if is_dynamic and any(map(is_foreign, leaves(args))):
+        raise StridewiseError(
+            "expected only specs and NumPy arrays beside a dynamic axis, found a tensor or a CuPy array. "
+            "Describe it by a TensorSpec too; or for PyTorch's own functions, use torch.compile."
+        )
     return (_Dynamic if is_dynamic else _Static)(function, args, options, outputs)
 
 

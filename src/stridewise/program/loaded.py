@@ -13,7 +13,6 @@ from stridewise.explanation.causes import Assumptions
 from stridewise.frontend.capture.session import Refusal, Trace
 from stridewise.frontend.capture.trees import leaves
 from stridewise.frontend.numpy.trace import DYNAMIC_AXIS
-from stridewise.frontend.products import Products
 from stridewise.program.base import OfCases
 from stridewise.runtime import kernels
 from stridewise.saved import contents
@@ -21,16 +20,22 @@ from stridewise.saved import contents
 
 class Loaded(OfCases):
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._held, code = contents.read(path)
+        self._held, self._extras = contents.read(path)
         self._name, self._cases, self._explanation = (
             self._held.name,
             self._held.cases(),
             self._held.explanation(),
         )
-        kernels.ship(code)
+        kernels.ship(self._extras)
 
-    def _exported(self, products: Products) -> Trace:
-        return self._held.principal
+    def _mlir(self) -> str:
+        if contents.MLIR not in self._extras:
+            raise StridewiseError(
+                f"the file of {self._name} has no MLIR: the function has none, or captures more than "
+                f"{contents.MAX_BYTES_FOR_MLIR:,} bytes of arrays. Export it from the program that "
+                "compile returns."
+            )
+        return self._extras[contents.MLIR].decode()
 
     def _contents(self) -> Iterator[contents.Contents]:
         yield self._held

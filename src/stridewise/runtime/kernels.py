@@ -24,7 +24,7 @@ def llvm_text(schedules: Mapping[str, Schedule], target: Target) -> str:
 
 def code_name(schedule: Schedule, target: Target) -> str:
     """It changes with the schedule, the CPU, LLVM and this compiler."""
-    return disk.name_of(repr(target) + schedule.key)
+    return f"code/{disk.name_of(repr(target) + schedule.key)}"
 
 
 def object_code(schedule: Schedule, target: Target) -> bytes:

@@ -19,7 +19,7 @@ _CHUNK = 1 << 20
 
 
 def write(path: str | os.PathLike[str], document: dict[str, Any], members: Mapping[str, Any]) -> None:
-    """Each member is bytes, or an array of them."""
+    """Each member is bytes, which are compressed, or an array of them."""
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise StridewiseError(
@@ -32,7 +32,8 @@ def write(path: str | os.PathLike[str], document: dict[str, Any], members: Mappi
                 text = json.dumps({"kind": _KIND, "format": FORMAT} | document, separators=(",", ":"))
                 archive.writestr(zipfile.ZipInfo(_DOCUMENT), text, zipfile.ZIP_DEFLATED)
                 for name, content in members.items():
-                    archive.writestr(zipfile.ZipInfo(name), memoryview(content))
+                    method = zipfile.ZIP_DEFLATED if type(content) is bytes else zipfile.ZIP_STORED
+                    archive.writestr(zipfile.ZipInfo(name), memoryview(content), method)
                 archive.comment = b"0" * _DIGEST
             file.write(_digest(file))
             file.flush()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stridewise.dispatch.arguments import Arguments
@@ -24,7 +25,7 @@ from stridewise.saved import archive, values
 from stridewise.saved.scripts import ScriptDecoder, ScriptEncoder
 from stridewise.schedule.build import Launch
 
-_CODE = "code/"
+MLIR, MAX_BYTES_FOR_MLIR = "module.mlir", 1 << 20  # A module spells out every captured array again.
 
 
 @dataclasses.dataclass
@@ -58,15 +59,18 @@ class Contents:
         return case.explanation(self.attempts[0].sizes, host)
 
 
-def write(path: str | os.PathLike[str], contents: Contents) -> None:
+def write(path: str | os.PathLike[str], contents: Contents, mlir: Callable[[], str]) -> None:
     """Raises Unencodable. A CPU's kernels for typical sizes ride along, to spare the loader LLVM's time."""
     document, members = _encoded(contents)
+    if sum(map(len, members.values())) <= MAX_BYTES_FOR_MLIR:
+        with contextlib.suppress(StridewiseError):
+            members[MLIR] = mlir().encode()
     compilation = contents.explanation().compilation
     target = compilation.target
     for schedule in {
         step.schedule for step in compilation.steps if isinstance(step, Launch) and not target.gpu
     }:
-        members[_CODE + kernels.code_name(schedule, target)] = kernels.object_code(schedule, target)
+        members[kernels.code_name(schedule, target)] = kernels.object_code(schedule, target)
     archive.write(path, document, dict(sorted(members.items())))
 
 
@@ -122,11 +126,11 @@ def _failure_of(refusal: Refusal) -> Failure:
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Contents, dict[str, bytes]]:
-    """With the machine code that rode along."""
+    """With the members that only ride along: machine code, and MLIR."""
     document, members = archive.read(path)
-    code = {name.removeprefix(_CODE): each for name, each in members.items() if name.startswith(_CODE)}
+    extras = {name: each for name, each in members.items() if not name.startswith(values.ARRAYS)}
     try:
-        return _decoded(document, members), code
+        return _decoded(document, members), extras
     except (LookupError, ValueError, TypeError, AttributeError, StridewiseError) as error:
         if isinstance(error, DeviceError):
             raise

@@ -170,7 +170,9 @@ class ScriptDecoder:
         match form:
             case "constant":
                 value = self._values.value(operands[0])
-                return ast.Name(value.__name__ if value is type or value is len else self._script.constant(value))
+                return ast.Name(
+                    value.__name__ if value is type or value is len else self._script.constant(value)
+                )
             case "argument" | "output" | "shared":
                 return ast.Name(_NAMES[form] + str(_number(operands[0])))
             case "step":

@@ -19,6 +19,7 @@ from stridewise.ir.graph import Alias, Callee, Node
 from stridewise.ir.interpret import array_view
 from stridewise.saved import names
 
+ARRAYS = "arrays/"
 _COLLECTIONS: dict[str, Any] = {"list": list, "set": set, "frozenset": frozenset}
 _SINGLETONS = {"ellipsis": ..., "no value": np._NoValue}
 _CALL_FIELDS = [field.name for field in dataclasses.fields(LibraryCall)]
@@ -88,7 +89,7 @@ class Encoder(encoding.Encoder):
         if id(array) not in self._arrays:
             layout, distinct = self.value(alias_of(array)), _distinct(array)
             elements = np.ascontiguousarray(distinct).reshape(-1).view(np.uint8)
-            name = f"arrays/{hashlib.sha256(elements.data).hexdigest()}"
+            name = ARRAYS + hashlib.sha256(elements.data).hexdigest()
             self.members[name], self._arrays[id(array)] = elements, (array, [layout, name])
         return self._arrays[id(array)][1]  # type: ignore[no-any-return]
 

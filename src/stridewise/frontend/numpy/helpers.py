@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from stridewise.errors import Untraceable
-from stridewise.frontend.capture.script import Symbol
+from stridewise.frontend.capture.script import Symbol, is_size
 from stridewise.frontend.capture.trees import leaves, map_leaves
 from stridewise.frontend.numpy.geometry import Unsupported, broadcast_shapes
 from stridewise.frontend.numpy.numbers import PythonNumber, is_number
@@ -27,7 +27,7 @@ _INLINED = (
     "polyval ptp put_along_axis resize roll sinc take_along_axis tile trapezoid tril triu unstack "
     "unwrap vander vstack"
 )
-_INLINED_MAKERS = "fromfunction identity indices tri"
+_INLINED_MAKERS = "fromfunction identity indices"
 _INLINED_LINALG = "cross diagonal matmul matrix_norm matrix_transpose norm outer trace vector_norm"
 _METADATA = "can_cast common_type iscomplexobj isrealobj isscalar iterable ndim result_type shape size"
 _RAISING_BRANCHES = {np.average: Failure(ZeroDivisionError, "Weights sum to zero, can't be normalized")}
@@ -116,9 +116,20 @@ def pad(trace: Trace, array: Any, pad_width: Any, mode: Any = "constant", **opti
     ]
     order = "F" if x.flags.f_contiguous and not x.flags.c_contiguous else "C"
     padded = trace.call(np.empty, [n + before + after for n, (before, after) in sides], x.dtype, order)
+    saw_layouts = trace.sees_layouts
     padded[...] = trace.call(np.asarray, fill)[()]
     padded[tuple(slice(before, before + n) for n, (before, _) in sides)] = x
+    trace.sees_layouts = saw_layouts  # Nothing else can be a view of it yet.
     return padded
+
+
+@rule(np.tri, maker=True)
+def tri(trace: Trace, N: Any, M: Any = None, k: Any = 0, dtype: Any = float, **options: Any) -> Any:
+    """NumPy's source picks an integer type by the size, which would split a dynamic axis into ranges."""
+    if options or k.__class__ is not int or not (is_size(N) or is_size(M)):
+        return _inline(np.tri, trace, N, M, k, dtype, **options)
+    rows, columns = (trace.call(np.arange, n) for n in (N, N if M is None else M))
+    return (rows[:, None] + k >= columns).astype(dtype)
 
 
 @rule(np.stack)
