@@ -149,7 +149,7 @@ def test_shifts_and_scans_of_short_rows_use_whole_vectors(function):
     assert [kernel.loads for kernel in sw.compile(function, x).kernels] == [{"x": "vector"}]
 
 
-@pytest.mark.parametrize("shape", [(200_003,), (70_001, 3), (67, 2501)])
+@pytest.mark.parametrize("shape", [(200_003,), (70_001, 3), (267, 601)])
 @pytest.mark.parametrize("special", [9.0, np.nan])
 def test_a_long_search_finds_the_first_winner(shape, special):
     function = sw.jit(lambda x: (x.argmax(), x.T.argmin()), strict=True)

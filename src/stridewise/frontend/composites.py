@@ -277,7 +277,7 @@ def extreme_number(graph: Graph, combiner: str, x: Node, axes: Axes, mask: Node 
 def extreme_position(graph: Graph, combiner: str, x: Node, axes: Axes) -> Node:
     """Where the first `min` or `max` is, counting over `axes` in C order. A NaN beats every number."""
     extents = [x.shape[axis] for axis in axes]
-    if len(axes) == len(x.shape) and is_static(x.shape) and x.size >= _LONG_SEARCH and x.shape[0] >= 64:
+    if len(axes) == len(x.shape) and is_static(x.shape) and x.size >= _LONG_SEARCH and x.shape[0] >= 256:
         return _extreme_position_by_blocks(graph, combiner, x)
     values = Term(graph, widen(graph, x))
     best = keep_axes(graph, graph.reduce(combiner, values.node, axes), x.shape, axes)
@@ -294,15 +294,15 @@ def _extreme_position_by_blocks(graph: Graph, combiner: str, x: Node) -> Node:
     """One pass finds the best block of the first axis, so that only that block is read again. Blocks
     overlap a little, which lets them all have one length."""
     length, *rest = x.shape
-    count = min(math.isqrt(length) // 2, _SEARCH_BLOCKS)
+    count = min(max(math.isqrt(length) // 2, 16), _SEARCH_BLOCKS)
     step = (length - 1) // count
     shape = (length - (count - 1) * step, *rest)
     number, row, *others = positions((count, *shape))
     blocks = graph.view(x, (count, *shape), [number * step + row, *others])
     bests = fold(graph, combiner, blocks, tuple(range(1, len(blocks.shape))))
     start = Term(graph, extreme_position(graph, combiner, bests, (0,))) * step
-    first, *others = (graph.iota(shape, i) for i in positions(shape))
-    block = graph.gather(x, [graph.apply("add", first, graph.broadcast(start.node, shape)), *others])
+    first, *same = (graph.iota(shape, i) for i in positions(shape))
+    block = graph.gather(x, [graph.apply("add", first, graph.broadcast(start.node, shape)), *same])
     within = extreme_position(graph, combiner, block, tuple(range(len(shape))))
     return (start * math.prod(rest) + Term(graph, within)).node
 
