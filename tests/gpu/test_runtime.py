@@ -229,7 +229,7 @@ class TestDriver:
 
         jitted, good = sw.jit(checked, strict=True), cp.asarray(np.ones(9))
         jitted(cp.asarray(-np.ones(9))).get()
-        with pytest.raises(AssertionError, match="an earlier call"):
+        with pytest.raises(ArithmeticError, match="an earlier call"):
             jitted(good)
         assert not api.gpu.queue
         assert_array_equal(jitted(good).get(), 2)

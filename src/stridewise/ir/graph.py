@@ -114,6 +114,7 @@ class Graph:
         self.tangled: set[Node] = set()  # Written arguments that may share memory with other arguments.
         self.epoch = 0
         self.origin: Origin | None = None  # Stamped on new nodes.
+        self.before_fallible: Callable[[], None] | None = None  # Told before each call or check is added.
         self._interned: dict[tuple[Any, ...], Node] = {}
 
     def node(
@@ -331,6 +332,8 @@ class Graph:
     ) -> list[Node]:
         """Call a library on memory and scalar nodes; returns a memory node for each of its results.
         Calls keep their order, and an impure one is never merged with its twin."""
+        if self.before_fallible:
+            self.before_fallible()
         call = self._effect((self._new if impure else self.node)("call", U8, (), tuple(operands), callee))
         return [self.node("result", U8, (), (call,), number) for number in range(results)]
 
@@ -338,6 +341,8 @@ class Graph:
         """Fail the call unless every element of `valid` is true."""
         assert valid.dtype is BOOL, valid
         if 0 not in valid.shape and not (valid.op == "constant" and valid.attr):
+            if self.before_fallible:
+                self.before_fallible()
             self._effect(self.node("check", BOOL, valid.shape, (valid,), failure))
 
     def write(self, argument: Node, layout: Layout, value: Node) -> None:
