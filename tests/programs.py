@@ -1,164 +1,255 @@
-"""Random NumPy programs over random layouts.
-
-Every value is a small whole number, so that sums are exact in any order and results must match bit for bit.
-A program is grown by running each new line in NumPy, and keeping the lines that NumPy accepts.
-"""
+"""Random NumPy programs over random layouts."""
 
 import math
+import tempfile
 import warnings
+from pathlib import Path
+from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
-from harness import assert_same, twin
+from growth import Dialect, Line, Lines, grow, is_float, random_arrays, random_slices
+from growth import random_array as random_array
+from harness import _sharing, assert_equal, flatten, target_options, twin
 from numpy.lib.stride_tricks import sliding_window_view
 
-DTYPES = ["f4", "f4", "f4", "f8", "f8", "i4", "i8", "i2", "i1", "u1", "?", ">f4", ">i2"]
-EXTENTS = [1, 2, 3, 3, 4, 5, 8, 9, 12, 16, 17, 24, 33, 64, 70, 130, 257, 600]
-MAX_SIZE = 60_000
+import stridewise as sw
+
+DTYPES = ["f4"] * 7 + ["f8", "f8", "f8", "f2", "f2", "bfloat16", "i4", "i8", "i8", "i2", "i1", "u1", "u2"]
+DTYPES += ["u4", "u8", "?", ">f4", ">i2"]
+NUMBERS = [2, -3, 0, 100, 2**31, -(2**63), 2.0, 0.25, -0.0, 1e30, math.inf, math.nan, True, np.float32(3)]
+ROUTES = {"jit": 80, "compile": 3, "dynamic": 9, "saved": 4, "saved dynamic": 4}
+_ = ml_dtypes.bfloat16  # Importing it gives NumPy the name.
 
 
-def random_shape(rng):
-    while True:
-        shape = tuple(rng.choice(EXTENTS) for _ in range(rng.choice([1, 2, 2, 2, 3, 3, 4])))
-        if math.prod(shape) <= MAX_SIZE:
-            return shape
+def _softmax(x, axis=-1):
+    powers = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
+    return powers / powers.sum(axis, keepdims=True)
 
 
-def random_array(rng, shape, dtype):
-    """Permuted, strided, reversed, broadcast or misaligned, as it happens."""
-    order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.3 else list(range(len(shape)))
-    steps = [rng.choice([1] * 12 + [-1, 2, -2, 3, 0]) for _ in shape]
-    stored = [shape[axis] * abs(steps[axis]) + rng.choice([0, 0, 0, 1, 5]) or 1 for axis in order]
-    values = np.random.default_rng(rng.getrandbits(32)).integers(-5, 6, stored).astype(dtype)
-    memory = np.empty(values.nbytes + 1, np.uint8)[rng.random() < 0.1 :][: values.nbytes]
-    array = memory.view(dtype).reshape(stored)
-    array[...] = values
-    cut = tuple(slice(None, None, step) if step else slice(1) for step in steps)
-    array = array.transpose(np.argsort(order))[cut][tuple(map(slice, shape))]
-    return array if array.shape == shape else np.broadcast_to(array, shape)
-
-
-def _slices(rng, shape):
-    def one(extent):
-        start = rng.randrange(extent)
-        choices = [":", ":", ":", "::-1", "::2", "1::2", "1:", ":-1", "1:-1", f"{start}:", f"{start}", ":1"]
-        return rng.choice([*choices, f":{extent // 2}", f"{extent // 2}:"])
-
-    return ", ".join(map(one, shape)) or "..."
-
-
-def _line(rng, values):
-    """A statement that defines `new`, or changes a value in place."""
-    names = list(values)
-    a, b, c = (rng.choice(names[-3:] if rng.random() < 0.6 else names) for _ in range(3))
-    shape = np.shape(values[a])
-    axis = rng.randrange(max(len(shape), 1))
-    axes = tuple(k for k in range(len(shape)) if k == axis or rng.random() < 0.25)
-    fold = rng.choice(["sum", "sum", "max", "min"])
-    factor = rng.choice([n for n in range(1, 40) if not shape or shape[axis] % n == 0])
-    region, order = _slices(rng, shape), rng.sample(range(len(shape)), len(shape))
-    index = f"({b}.astype(int) % {shape[axis] if shape else 1})"
-    pointwise = [
-        f"{a} + {b}",
-        f"{a} - {b} + {rng.randrange(4)}",
-        f"{a} * {b} % 11",
-        f"{a} // 3 + {c}",
-        f"np.maximum({a}, {b})",
-        f"np.where({a} > {b}, {c}, {rng.randrange(9)})",
-        f"np.floor(np.sqrt(np.abs({a}).astype('f4')))",
-        f"({a} < {b})",
-        f"({a} % 9).astype('{rng.choice(DTYPES)}')",
-        f"{a} + np.arange({shape[-1] if shape else 1}, dtype='i2') % 5",
-    ]
-    folds = [
-        f"{a}.{fold}({axes}, keepdims={rng.random() < 0.6}) % 13",
-        f"({a} - {a}.{fold}({axes}, keepdims=True)) % 13",
-        f"({a} * {b}).{fold}(-1, keepdims=True) % 7",
-        f"{a}.{fold}() % 13",
-        f"{a}.{rng.choice(['argmax', 'argmin', 'any', 'all'])}({axis})",
-        f"{a}.cumsum({axis}) % 13",
-        f"{a}.astype('f4') @ {b}.astype('f4'){rng.choice(['', '.mT'])} % 13",
-        f"({a}[..., :{rng.randrange(1, 9)}, :] @ {a}.mT + 1) % 7",
-    ]
-    moves = [
-        f"{a}[{region}]",
-        f"{a}.transpose({order})",
-        f"np.expand_dims({a}, {axis})",
-        f"{a}.reshape({(*shape[:axis], -1, factor, *shape[axis + 1 :])})",
-        f"{a}.reshape({(*shape[:axis], -1, *shape[axis + 2 :])})",
-        f"{a}.reshape({np.shape(values[b])})",
-        f"np.concatenate([{a}, {b}], {axis})",
-        f"np.stack([{a}, {b}, {a} + 1], {rng.choice([axis, -1])})",
-        f"np.roll({a}, {rng.randrange(-3, 9)}, {axis})",
-        f"np.pad({a}, {rng.randrange(3)}, '{rng.choice(['constant', 'edge'])}')",
-        f"np.diff({a}, axis={axis})",
-        f"sliding_window_view({a}, {rng.choice([2, 3, 10])}, {axis})",
-        f"np.take({a}, {index}, {axis})",
-        f"np.take_along_axis({a}, {index}, {axis})",
-        f"np.zeros_like({a})",
-        f"{a}.copy()",
-    ]
-    writes = [
-        f"{a} += {b}",
-        f"{a} -= {a}.max({axes}, keepdims=True)",
-        f"{a}[{region}] = {b}[{region}]",
-        f"{a}[{region}] = {a}[{_slices(rng, shape)}]",
-        f"{a}[{region}] *= 2",
-        f"{b} += {a} * {a}.{fold}({axis}, keepdims=True) % 5; {a} += 1",
-        f"{a}[{a} > 2] = 1",
-        f"np.maximum({b}, {c}, out={a})",
-        f"np.add.at({a}, {b}.astype(int).ravel()[:40] % {shape[0] if shape else 1}, 1); {a} %= 13",
-    ]
-    kind = rng.choices([pointwise, folds, moves, writes], [5, 3, 4, 2])[0]
-    return rng.choice(kind) if kind is writes else f"v{len(names)} = {rng.choice(kind)}"
-
-
-def _is_tame(value):
+def _attention(query, key, value, causal):
+    scores = query @ key.mT * query.shape[-1] ** -0.5
     return (
-        0 < np.size(value) <= 4 * MAX_SIZE
-        and np.ndim(value) <= 5
-        and value.dtype != np.float16
-        and np.abs(value * 1.0).max() < 60
+        _softmax(np.where(np.tri(query.shape[-2], key.shape[-2], dtype=bool) | (not causal), scores, -np.inf))
+        @ value
     )
 
 
-def _run(lines, args):
-    values = {f"v{k}": arg for k, arg in enumerate(twin(args))}
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        exec("\n".join(lines), {"np": np, "sliding_window_view": sliding_window_view}, values)
-    return values
+def _rms_norm(x):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5)
 
 
-def random_program(rng, length):
-    """The source of a function `f`, and arguments for it."""
-    shape = random_shape(rng)
-    args = [random_array(rng, shape, rng.choice(DTYPES))]
-    for _ in range(rng.randrange(3)):
-        smaller = tuple(1 if rng.random() < 0.25 else extent for extent in shape)[rng.random() < 0.3 :]
-        aliased = rng.random() < 0.15
-        args.append(args[0][::-1] if aliased else random_array(rng, smaller or (1,), rng.choice(DTYPES)))
-    lines, values = [], _run([], args)
-    for _ in range(4 * length):
-        line = _line(rng, values)
-        try:
-            grown = _run([*lines, line], args)
-        except (ValueError, TypeError, AttributeError, IndexError, OverflowError, MemoryError, Warning):
-            continue
-        if all(map(_is_tame, grown.values())):
-            lines, values = [*lines, line], grown
-        if len(lines) == length:
-            break
-    names = list(values)
-    results = ", ".join([names[-1], *(name for name in names[len(args) : -1] if rng.random() < 0.3)])
-    return "\n    ".join([f"def f({', '.join(names[: len(args)])}):", *lines, f"return {results}"]), args
+PLAIN_LAYERS = SimpleNamespace(
+    softmax=_softmax,
+    attention=_attention,
+    rms_norm=_rms_norm,
+    layer_norm=lambda x: _rms_norm(x - x.mean(-1, keepdims=True)),
+    silu=lambda x: x / (1 + np.exp(-x)),
+    elu=lambda x: np.where(x > 0, x, np.expm1(x)),
+    softplus=lambda x: np.logaddexp(x, 0),
+)
+NAMESPACE = {"np": np, "sliding_window_view": sliding_window_view, "nn": PLAIN_LAYERS}
+
+
+class NumpyLines(Lines):
+    @property
+    def indexable(self):
+        return f"fits({self.b}, 'i8') and {self.a}.size"
+
+    def pointwise(self):
+        rng, a, b, c, n = self.rng, self.a, self.b, self.c, self.number
+        dtype, compare = rng.choice(DTYPES), rng.choice(["<", "<=", "==", "!=", ">"])
+        unary = "abs negative sign square floor ceil rint trunc isnan isfinite logical_not invert sqrt"
+        always = [
+            f"{a} {rng.choice('+-*')} {b}",
+            f"{a} {rng.choice('+-*/')} {b} + {n}",
+            f"{n} {rng.choice(['+', '-', '*', '/', '//', '%', compare])} {a}",
+            f"{a} {rng.choice(['+', '*', '/', '//', '%', '&', '>>', '<<', compare])} {n}",
+            f"{a} {rng.choice(['//', '%', '&', '|', '^', '<<', '>>', compare])} {b}",
+            f"{a} * {b} % 11",
+            f"np.{rng.choice(unary.split())}({a})",
+            f"np.where({a} {compare} {b}, {c}, {n})",
+            f"np.nan_to_num({a}, nan=1, posinf=2, neginf=-3)",
+            f"{a} + np.arange({a}.shape[-1], dtype='i2') % 5",
+        ]
+        extremes = [f"np.{rng.choice(['maximum', 'minimum', 'fmax'])}({a}, {b})", f"np.clip({a}, -2, 3)"]
+        return [
+            *self.defining(always),
+            *self.defining(extremes, f"lacks(-0.0, {a}, {b})"),
+            *self.defining([f"np.copysign({a}, {b})"], f"lacks(np.nan, {b})"),
+            *self.defining([f"{a}.astype('{dtype}')"] * 2, f"fits({a}, '{dtype}')"),
+        ]
+
+    def folds(self):
+        rng, a, b, axis, axes = self.rng, self.a, self.b, self.axis, self.axes
+        extreme, keep = rng.choice(["max", "min"]), rng.random() < 0.6
+        sums = [
+            f"{a}.sum({axes}, keepdims={keep})",
+            f"{a} + {a}.sum({axes}, keepdims=True)",
+            f"({a} * {b}).sum({rng.choice([-1, 0])}, keepdims=True)",
+            f"{a}.sum()",
+            f"np.nansum({a}, {axis})",
+            f"{a}.cumsum({axis})",
+        ]
+        extremes = [
+            f"{a}.{extreme}({axes}, keepdims={keep})",
+            f"{a} - {a}.{extreme}({axes}, keepdims=True)",
+            f"{a}.{extreme}()",
+            f"np.{extreme}imum.accumulate({a}, {axis})",
+        ]
+        always = [
+            f"{a}.arg{extreme}({rng.choice([axis, axis, None])})",
+            f"({a} > 2).any({axes})",
+            f"{a}.all({axis})",
+        ]
+        return [*self.sums(sums), *self.defining(extremes, f"lacks(-0.0, {a})"), *self.defining(always)]
+
+    def products(self):
+        rng, a, b, c, axis = self.rng, self.a, self.b, self.c, self.axis
+        few = rng.choice([1, 2, 4, 7, 17, 40])
+        scores = f"({a} @ {b}[..., :{few}, :].mT)"
+        products = [
+            f"{a} @ {b}{rng.choice(['', '.mT'])}",
+            f"{a}[..., :{few}, :] @ {b}.mT + 1",
+            f"{a}[..., :{few}].mT.astype('f4') @ {b}",
+            f"np.dot({a}, {b}.reshape(-1, {a}.shape[-1])[0])",
+            f"np.tensordot({a}[..., :{few}], {b}[..., :{few}], ({axis}, {axis}))",
+            f"np.einsum('{self.subscripts()}', {a}, {b})",
+            f"{scores} @ {c}[..., :{few}, :]",
+            f"{scores}.sum(-1, keepdims=True) + {c}",
+            f"(np.abs({scores}).max(-1, keepdims=True) + {scores}) @ {c}[..., :{few}, :]",
+        ]
+        return self.products_of(products)
+
+    def moves(self):
+        rng, a, b, shape, axis = self.rng, self.a, self.b, self.shape, self.axis
+        index = f"({b}.astype(int) % {a}.shape[{axis}])"
+        always = [
+            f"{a}[{random_slices(rng, shape)}]",
+            f"{a}.transpose({rng.sample(range(len(shape)), len(shape))})",
+            f"np.expand_dims({a}, {axis})",
+            *self.reshapes(),
+            f"np.concatenate([{a}, {b}], {axis})",
+            f"np.stack([{a}, {b}, {a} + 1], {rng.choice([axis, -1])})",
+            f"np.roll({a}, {rng.randrange(-3, 9)}, {axis})",
+            f"np.pad({a}, {rng.randrange(3)}, '{rng.choice(['constant', 'edge', 'reflect', 'wrap'])}')",
+            f"np.diff({a}, axis={axis})",
+            f"sliding_window_view({a}, {rng.choice([2, 3, 10])}, {axis})",
+            rng.choice(
+                [f"np.repeat({a}, 3, {axis})", f"np.tile({a}, 2)", f"np.tril({a})", f"{a}.diagonal()"]
+            ),
+            rng.choice([f"np.zeros_like({a})", f"{a}.copy()", f"np.asfortranarray({a})"]),
+        ]
+        gathers = [f"np.take({a}, {index}.ravel()[:70], {axis})", f"np.take_along_axis({a}, {index}, {axis})"]
+        return [*self.defining(always), *self.defining(gathers, self.indexable)]
+
+    def writes(self):
+        rng, a, b, c, axis = self.rng, self.a, self.b, self.c, self.axis
+        region, other = random_slices(rng, self.shape), random_slices(rng, self.shape)
+        rows, total = f"{b}.astype(int).ravel()[:40] % len({a})", f"{a} * {a}.sum({axis}, keepdims=True)"
+        countable = f"{a}.flags.writeable and {a}.dtype not in ('?', 'u8') and adds_exactly('{a} + 40')"
+        return [
+            Line(f"{a} += {b}"),
+            Line(f"{a}[{region}] = {a}[{other}]"),
+            Line(f"{a}[{region}] *= {self.number}"),
+            Line(f"{a}[{a} > 2] = 1", f"{a}.ndim"),
+            Line(f"np.subtract({b}, {c}, out={a})"),
+            Line(f"{a}[{region}] = {b}[{region}]", f"fits({b}, {a}.dtype)"),
+            Line(f"{a} -= {a}.max({self.axes}, keepdims=True)", f"lacks(-0.0, {a})"),
+            Line(f"{b} += {total} % 5; {a} += 1", f"adds_exactly({total!r})"),
+            Line(f"np.add.at({a}, {rows}, 1)", f"{self.indexable} and {countable}"),
+        ]
+
+    def rough(self):
+        rng, axis, axes = self.rng, self.axis, self.axes
+        dtype = rng.choice(["f4", "f4", "f8"])
+        a, b, c = (f"({name}.astype('{dtype}') / 8)" for name in (self.a, self.b, self.c))
+        key, value = (f"{x}[..., :70, :]" for x in (b, c))
+        return [
+            f"nn.softmax({a} + {b}, {axis})",
+            f"nn.{rng.choice(['silu', 'elu', 'softplus'])}({a} * {b})",
+            f"nn.rms_norm({a}) * {b}",
+            f"nn.layer_norm({a} + np.arange({a}.shape[-1], dtype='{dtype}') % 3 * 16)",
+            f"nn.attention({a} / 8, {key}, {value}, causal={rng.random() < 0.5})",
+            f"nn.softmax({a} @ {key}.mT / 64) @ {value}",
+            f"np.{rng.choice(['var', 'std', 'mean'])}({a}, {axes}, dtype='f8')",
+            f"np.{rng.choice(['exp', 'sin', 'tanh', 'arctan', 'cbrt'])}({a}) + {b}",
+        ]
+
+
+NUMPY = Dialect(NAMESPACE, twin, np.asarray, np.asarray, NumpyLines)
+
+
+def random_program(rng, length, limit=20_000):
+    """No argument has more than `limit` elements."""
+    args = random_arrays(rng, limit, DTYPES, rng.choice(["", "", "", "edges", "any"]))
+    args += [args[0][::-1]] * (rng.random() < 0.1)
+    args += [rng.choice(NUMBERS)] * (rng.random() < 0.25)
+    return grow(rng, NUMPY, args, length, 4 * limit)
+
+
+def _dynamic_specs(args):
+    """Specs in which the first argument's longest axis is dynamic, for the arrays that are dense."""
+    size = max(args[0].shape)
+
+    def spec(x):
+        order = np.argsort([-stride for stride in x.strides], kind="stable").tolist()
+        if size not in x.shape or not (
+            x.dtype.isnative and x.flags.aligned and x.transpose(order).flags.c_contiguous
+        ):
+            return x
+        return sw.TensorSpec([None if n == size else n for n in x.shape], x.dtype, order=order)
+
+    return [spec(x) if type(x) is np.ndarray else x for x in args]
+
+
+def _compiled(function, args, route, options):
+    if route == "jit":
+        return sw.jit(function, **options)
+    try:
+        program = sw.compile(function, *(_dynamic_specs(args) if "dynamic" in route else args), **options)
+        if "saved" in route:
+            with tempfile.TemporaryDirectory() as folder:
+                program.save(Path(folder, "program"))
+                return sw.load(Path(folder, "program"))
+    except (ValueError, IndexError, sw.StridewiseError):
+        if "dynamic" not in route:
+            raise
+        return sw.jit(function, **options)  # It makes sense only at its own sizes.
+    return program
+
+
+def _assert_same_zeros(got, want):
+    for g, w in zip(*(map(np.asarray, flatten(side)) for side in (got, want)), strict=True):
+        if is_float(w.dtype):
+            np.testing.assert_array_equal(np.signbit(g[w == 0]), np.signbit(w[w == 0]), "signs of zeros")
+
+
+def check(program, target="cpu", route="jit"):
+    """On a CPU it is called twice, since only a later call takes the fast path."""
+    options, plain_args = target_options(target), twin(program.args)
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        want, rough_want = program.function(NAMESPACE)(*plain_args)
+        function = program.function(NAMESPACE | {"nn": sw.nn})
+        compiled = _compiled(function, twin(program.args), route, options | {"strict": True})
+        for _ in range(1 if options["emulate"] else 2):
+            args = twin(program.args)
+            got, rough = compiled(*args)
+            assert_equal((got, args), (want, plain_args), exact=True)
+            _assert_same_zeros((got, args), (want, plain_args))
+            assert _sharing(got, args) == _sharing(want, plain_args)
+            assert_equal(*([np.array(x, order="C") for x in side] for side in (rough, rough_want)), scale=20)
+
+
+def describe(program):
+    layouts = (f"{x.dtype} {x.shape} {x.strides}" if type(x) is np.ndarray else repr(x) for x in program.args)
+    return "\n".join([program.source, *layouts])
 
 
 def check_random_program(rng, length, target="cpu"):
-    source, args = random_program(rng, length)
-    namespace = {"np": np, "sliding_window_view": sliding_window_view}
-    exec(source, namespace)
+    program = random_program(rng, length)
     try:
-        assert_same(namespace["f"], *args, exact=True, target=target)
+        check(program, target)
     except Exception as error:
-        error.add_note("\n".join([source, *(f"{a.dtype} {a.shape} {a.strides}" for a in args)]))
+        error.add_note(describe(program))
         raise

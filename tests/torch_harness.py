@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -60,18 +61,28 @@ def _sharing(tree):
     return [addresses.index(address) for address in addresses]
 
 
+class Outcome(NamedTuple):
+    outputs: Any
+    arguments: Any
+    gradients: list
+    bumped: list
+    sharing: list
+
+
+def observe(function, args):
+    """Call it on a copy of the arguments, and run backward from each output that asks for it."""
+    given = copy.deepcopy(args)
+    versions = [x._version for x in tensors(given)]
+    outputs = function(*given)
+    roots = [y for y in tensors(outputs) if y.requires_grad]
+    weights = [torch.linspace(-1, 2, y.numel()).reshape(y.shape).to(y.dtype) for y in roots]
+    if roots:
+        torch.autograd.backward(roots, weights)
+    bumped = [x._version > before for x, before in zip(tensors(given), versions, strict=True)]
+    gradients = [x.grad for x in tensors(given) if x.requires_grad and x.is_leaf]
+    return Outcome(outputs, given, gradients, bumped, _sharing((outputs, given)))
+
+
 def assert_same(function, *args, strict=True, exact=False, scale=1.0, **keywords):
     """Compares outputs, arguments, aliasing and versions, and gradients where an argument asks for one."""
-    outcomes = []
-    for run in (compiled(function, strict, **keywords), function):
-        given = copy.deepcopy(args)
-        versions = [x._version for x in tensors(given)]
-        outputs = run(*given)
-        roots = [y for y in tensors(outputs) if y.requires_grad]
-        weights = [torch.linspace(-1, 2, y.numel()).reshape(y.shape).to(y.dtype) for y in roots]
-        if roots:
-            torch.autograd.backward(roots, weights)
-        bumped = [x._version > before for x, before in zip(tensors(given), versions, strict=True)]
-        gradients = [x.grad for x in tensors(given) if x.requires_grad]
-        outcomes.append((outputs, given, gradients, bumped, _sharing((outputs, given))))
-    assert_close(*outcomes, exact, scale)
+    assert_close(observe(compiled(function, strict, **keywords), args), observe(function, args), exact, scale)

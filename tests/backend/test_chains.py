@@ -9,7 +9,7 @@ import torch
 from backend.test_bounds import TARGETS, fenced
 from backend.test_products import data, templates
 from harness import assert_same
-from programs import random_array
+from growth import random_array
 
 import stridewise as sw
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,18 +21,24 @@ def overlap_test(
     tensors = [(slot, span, slot in written) for slot, span in spans.items() if span != 0]
 
     def overlaps(inputs: Sequence[Any]) -> bool:
-        end = written_end = 0
-        ranges = [
-            (x.data_ptr(), span or span_of(x), writes)
-            for slot, span, writes in tensors
-            if (x := inputs[slot]) is not None  # A gradient may be.
-        ]
-        for start, span, writes in sorted(ranges):
-            if start < (end if writes else written_end):
-                return True
-            end = max(end, start + span)
-            if writes:
-                written_end = start + span
-        return False
+        return write_overlaps(
+            [
+                (x.data_ptr(), span or span_of(x), writes)
+                for slot, span, writes in tensors
+                if (x := inputs[slot]) is not None  # A gradient may be.
+            ]
+        )
 
     return overlaps
+
+
+def write_overlaps(ranges: Iterable[tuple[int, int, bool]]) -> bool:
+    """Whether a written range meets another. Each is a start, a length, and whether it is written."""
+    end = written_end = 0
+    for start, span, writes in sorted(ranges):
+        if start < (end if writes else written_end):
+            return True
+        end = max(end, start + span)
+        if writes:
+            written_end = start + span
+    return False
