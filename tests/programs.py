@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 from growth import Dialect, Line, Lines, grow, is_float, random_arrays, random_slices
-from growth import random_array as random_array
 from harness import _sharing, assert_equal, flatten, target_options, twin
 from numpy.lib.stride_tricks import sliding_window_view
 

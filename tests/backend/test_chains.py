@@ -8,8 +8,8 @@ import pytest
 import torch
 from backend.test_bounds import TARGETS, fenced
 from backend.test_products import data, templates
-from harness import assert_same
 from growth import random_array
+from harness import assert_same
 
 import stridewise as sw
 
