@@ -11,7 +11,6 @@ import contextvars
 import functools
 import hashlib
 import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,10 +23,10 @@ from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompil
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.output_code import OutputCode
 
-from stridewise.errors import FallbackWarning, StridewiseError
 from stridewise.explanation.text import LOG
 from stridewise.frontend import torch as frontend
 from stridewise.options import Options
+from stridewise.pytorch import aliasing
 from stridewise.pytorch.compiled import CompiledGraph, donating_nothing
 from stridewise.pytorch.subject import Subject
 from stridewise.runtime import disk
@@ -75,37 +74,14 @@ def backend(
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )
-    fakes = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-    mutates = any(
-        isinstance(fake, torch.Tensor) and not fake.is_inference() and fake._version for fake in fakes
-    )
+    is_foreseen = aliasing.foreseen_test(module, example_inputs)
     outer = _SUBJECT.set(subject)
     try:
         with _own_cache(parsed, _should_cache(module.graph)), donating_nothing():
             compiled = compile_module(module, example_inputs)
     finally:
         _SUBJECT.reset(outer)
-    return _unless_aliased(compiled, module, example_inputs, parsed) if mutates else compiled
-
-
-def _unless_aliased(
-    compiled: Callable[..., Any], module: fx.GraphModule, examples: Sequence[Any], options: Options
-) -> Callable[..., Any]:
-    """Nothing guards AOTAutograd's belief that inputs share no storage, so that a write shows in no other."""
-    slots = [k for k, x in enumerate(examples) if isinstance(x, torch.Tensor) and torch._C._has_storage(x)]
-    storage = torch._C._storage_id  # type: ignore[attr-defined]
-    distinct = len({storage(examples[slot]) for slot in slots})
-    problem = "arguments of a graph that changes one have come to share a storage"
-
-    def run(*inputs: Any) -> Any:
-        if len({storage(inputs[slot]) for slot in slots}) >= distinct:
-            return compiled(*inputs)
-        if options.strict:
-            raise StridewiseError(f"{problem}, which strict=True can't follow. Pass separate tensors.")
-        warnings.warn(f"{problem}, so it runs uncompiled", FallbackWarning, stacklevel=1)
-        return module(*inputs)
-
-    return run if len(slots) > 1 else compiled
+    return aliasing.guarded(compiled, is_foreseen, module, parsed) if is_foreseen else compiled
 
 
 def _should_cache(graph: fx.Graph) -> bool:
