@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-long conformance bench test-gpu bench-gpu
+.PHONY: demo test lint test-long test-install conformance bench test-gpu bench-gpu
 
 demo: .venv/has-stridewise
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,10 @@ lint: .venv/has-test
 
 test-long: .venv/has-test
 	STRIDEWISE_LONG_TESTS=1 $(BIN)/pytest -q -n 2
+
+# It needs the package index, and tries each Python from 3.11 to 3.13 that it finds on the PATH.
+test-install: .venv/has-test
+	STRIDEWISE_LONG_TESTS=1 $(BIN)/pytest -v -rs tests/test_install.py
 
 conformance: .venv/has-test
 	$(BIN)/python tools/conformance.py
