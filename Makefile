@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-long test-install conformance bench test-gpu bench-gpu
+.PHONY: demo test lint test-long test-install conformance fuzz bench test-gpu bench-gpu
 
 demo: .venv/has-stridewise
 	$(BIN)/python examples/demo.py
@@ -24,6 +24,15 @@ test-install: .venv/has-test
 
 conformance: .venv/has-test
 	$(BIN)/python tools/conformance.py
+
+# It carries on where .fuzz.jsonl leaves off. Delete that to start again.
+FUZZ := $(BIN)/python tools/fuzz.py
+
+fuzz: .venv/has-test
+	$(FUZZ) --seeds 0:25000
+	$(FUZZ) --seeds 25000:45000 --target avx2
+	$(FUZZ) --seeds 0:5000 --library torch
+	for target in sm_80 sm_90a sm_90a+tma gfx942 gfx1100; do $(FUZZ) --seeds 0:2000 --target $$target || exit; done
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks
