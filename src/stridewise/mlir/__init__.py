@@ -14,10 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
-import numpy as np
-
-from stridewise.errors import StridewiseError
-from stridewise.frontend.capture.script import is_number
+from stridewise.errors import StridewiseError, Untraceable
 from stridewise.frontend.capture.session import Trace
 from stridewise.frontend.capture.trees import leaves
 from stridewise.frontend.numpy.geometry import Blank, layout_of
@@ -41,7 +38,10 @@ def export(name: str, trace: Trace, outputs: Sequence[TensorSpec] | None) -> str
             )
         else:
             raise StridewiseError(f"{label}: expected real numbers or booleans for MLIR, found {dtype}")
-    return module(name, trace.graph, inputs, _results(trace, numbers), outputs)
+    try:
+        return module(name, trace.graph, inputs, _results(trace, numbers), outputs)
+    except Untraceable as error:
+        raise StridewiseError(f"{name} can't be exported, as {error}") from None
 
 
 @dataclass
@@ -61,15 +61,9 @@ def _results(trace: Trace, numbers: Numbers) -> list[Node]:
     }
     namespace |= {f"r{k}": _Result(output.memory) for k, output in enumerate(trace.outputs)}
     try:
-        found = [
-            leaf for leaf in leaves(eval(trace.result, script.constants | namespace)) if leaf is not None
-        ]
-    except NameError:  # It returns an object that it was given.
-        found = [trace]
-    if not all(
-        type(leaf) is _Result or is_number(leaf) or isinstance(leaf, (bool, np.bool_)) for leaf in found
-    ):
+        found = leaves(eval(trace.result, script.constants | namespace))
+    except NameError:
         raise StridewiseError(
-            "expected results that MLIR can express: arrays and numbers, in new tuples, lists or dicts"
-        )
-    return [leaf.node if type(leaf) is _Result else numbers.constant(leaf) for leaf in found]
+            "MLIR can't express returning an object that is not new. Return its arrays."
+        ) from None
+    return [x.node if type(x) is _Result else numbers.constant(x) for x in found if x is not None]

@@ -13,8 +13,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn, cast
 
 from stridewise.errors import LayoutError, StridewiseError
+from stridewise.frontend.composites import Term
 from stridewise.ir import dtypes
-from stridewise.ir.dtypes import BOOL
+from stridewise.ir.dtypes import BOOL, F64, I64
 from stridewise.ir.graph import Graph, Node, reachable
 from stridewise.ir.layout import Layout, Shape, TensorSpec
 from stridewise.ir.ops import OPS
@@ -168,13 +169,12 @@ class Values:
 
 def _repeated(graph: Graph, fold: Node, x: Node) -> Node:
     """The fold of a constant. IREE would take it for a fill with one term."""
-    combiner, axes = fold.attr
-    value, count = (
-        graph.constant(n, x.dtype, fold.shape) for n in (x.attr, math.prod(x.shape[k] for k in axes))
-    )
+    (combiner, axes), wide = fold.attr, F64 if x.dtype.is_float else I64
+    value = Term(graph, graph.constant(x.attr, x.dtype, fold.shape))
+    count = math.prod(x.shape[axis] for axis in axes)
     if combiner == "add":
-        return graph.apply("add", graph.apply("mul", value, count), graph.constant(0, x.dtype, fold.shape))
-    return graph.apply("pow", value, count) if combiner == "mul" else value
+        return (value * count + 0).node  # A sum of -0.0 is 0.0.
+    return (value.cast(wide).apply("pow", count).cast(x.dtype) if combiner == "mul" else value).node
 
 
 def _is_plain(x: Node) -> bool:

@@ -36,6 +36,7 @@ EXACT: dict[str, Row] = {  # These mean the same in the graph and in kernel IR.
 class Scalar(NamedTuple):
     name: str
     dtype: DType
+    known: float | None = None  # The value of a constant.
 
     def __str__(self) -> str:
         return f"{self.name} : {element_type(self.dtype)}"
@@ -50,7 +51,7 @@ def types(values: Sequence[Scalar]) -> str:
 
 
 def constant(block: Block, value: float, dtype: DType) -> Scalar:
-    return Scalar(block.constant(dtype.represent(value), dtype), dtype)
+    return Scalar(block.constant(dtype.represent(value), dtype), dtype, value)
 
 
 def spelling(op: str, dtype: DType, table: dict[str, Row] = EXACT) -> str | None:

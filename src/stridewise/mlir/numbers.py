@@ -15,7 +15,7 @@ from stridewise.ir import dtypes
 from stridewise.ir.dtypes import F64, I64, DType
 from stridewise.ir.graph import Failure, Graph, Node
 from stridewise.ir.ops import OPS
-from stridewise.ir.sizes import Symbols, is_static
+from stridewise.ir.sizes import Size, Symbols
 
 _BY_NAME = {op.reference.__name__: op.name for op in OPS.values()} | {name: name for name in OPS}
 _REFLECTED = {"gt": "lt", "ge": "le", "greater": "lt", "greater_equal": "le"}
@@ -24,7 +24,11 @@ _SIZE_CHANGED = Failure(ValueError, "the function takes another course at these 
 
 
 def _dtype(number: Any) -> DType:
-    return dtypes.BY_NAME[np.asarray(number).dtype.name] if is_static(number) else I64
+    if type(number) is Size:
+        return I64
+    if np.isscalar(number) and (dtype := dtypes.from_numpy(np.asarray(number).dtype)):
+        return dtype
+    raise StridewiseError(f"expected arrays and real numbers for MLIR, found a {type(number).__name__}")
 
 
 class Numbers:

@@ -9,17 +9,19 @@ import functools
 
 from stridewise.ir.dtypes import F32, F64, DType
 from stridewise.lower import math
-from stridewise.mlir.instructions import Row, Scalar, constant, convert, instruction, spelling
+from stridewise.mlir.instructions import Scalar, constant, convert, instruction, names, spelling
 from stridewise.mlir.routines import call
-from stridewise.mlir.text import Block
+from stridewise.mlir.text import Block, element_type
 
-# `math` has more, which consumers lower through formulas that cancel (sinh), or not at all (erfc).
-_APPROXIMATE: dict[str, Row] = {
-    op: (f"math.{op}", None, None)
-    for op in ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "tanh", "erf")
-}
-# A float64 power is a call of libm. A float32 one would become `exp(y * log(x))`, so that `0 ** 0` is NaN.
-_FLOAT64 = _APPROXIMATE | {"pow": ("math.powf", None, None)}
+_IN_MATH = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "tanh")
+
+
+def _in_math(op: str, x: Scalar) -> str | None:
+    """`math` has more ops, but consumers lower them through formulas that lose accuracy (`sinh`) or negative
+    numbers (`powf`), or not at all (`erfc`)."""
+    if op == "pow":
+        return "powf" if x.dtype is F64 and x.known is not None and 1 < x.known < F64.highest else None
+    return op if op in _IN_MATH or (op, x.dtype) == ("erf", F32) else None
 
 
 def apply(block: Block, op: str, dtype: DType, *args: Scalar) -> Scalar:
@@ -38,6 +40,6 @@ def apply(block: Block, op: str, dtype: DType, *args: Scalar) -> Scalar:
     if dtype.is_half and op != "nextafter":
         wide = (convert(block, x, F32) if x.dtype is dtype else x for x in args)
         return convert(block, apply(block, op, F32, *wide), dtype)
-    if spelling(op, dtype, table := _FLOAT64 if dtype is F64 else _APPROXIMATE):
-        return instruction(block, op, *args, table=table)
+    if name := _in_math(op, first):
+        return Scalar(block.let(f"math.{name} {names(args)} : {element_type(dtype)}"), dtype)
     return call(block, f"{op}_{dtype}", functools.partial(math.apply, op), dtype, args)
