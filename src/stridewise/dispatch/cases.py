@@ -24,9 +24,10 @@ from stridewise.errors import DeviceError, StridewiseError, Untraceable
 from stridewise.explanation import text, watch
 from stridewise.explanation.parts import Explanation
 from stridewise.frontend.capture.session import Trace
+from stridewise.fusion.nest import TINY
 from stridewise.ir.graph import Alias
 from stridewise.ir.resize import resized
-from stridewise.ir.sizes import Binding, Symbols
+from stridewise.ir.sizes import Binding, Symbols, hint
 from stridewise.options import Options
 from stridewise.pipeline import compile_graph
 from stridewise.runtime.arrays import GpuArrays
@@ -64,6 +65,13 @@ class Case:
         inputs, constants = trace.script.inputs, trace.script.constants
         self._given = [slot for slot in trace.layouts if inputs[slot].variable not in constants]
         self._written = [*{node.args[1].attr: None for node in trace.graph.effects if node.op == "write"}]
+        self._rows = {
+            repr(n)
+            for x in trace.layouts.values()
+            if len(x.shape) > 1
+            for n, stride in zip(x.shape, hint(x.strides), strict=True)
+            if abs(stride) == x.dtype.itemsize
+        }
         self._by_layouts: dict[Any, Plan | bool] = {}  # True where no plan does.
         self._plans: dict[Any, list[Plan]] = {}
         self._placed: dict[Host, dict[int, Any]] = {}
@@ -92,12 +100,19 @@ class Case:
                 f"{self._name} multiplies matrices on a CPU, but got arrays on a GPU. Compile it with "
                 "that target."
             )
-        graph, outputs = resized(trace.graph, [output.memory for output in trace.outputs], sizes, host.callee)
+        memories = [output.memory for output in trace.outputs]
+        graph, outputs = resized(trace.graph, memories, sizes, host.callee, self._symbolic(sizes))
         try:
             compilation = compile_graph(graph, outputs, self._options, host.arrays)
         except Untraceable as error:
             raise StridewiseError(f"{self._name} can't be compiled, as {error}") from None
         return Explanation(self._name, compilation, [given.label for given in trace.script.inputs])
+
+    def _symbolic(self, sizes: Sequence[int]) -> list[int]:
+        """The sizes that a plan leaves open: not an axis that vanishes, nor a row that is worth unrolling."""
+        return [
+            k for name, k in self._symbols.slots.items() if sizes[k] > (TINY if name in self._rows else 1)
+        ]
 
     def _find(self, sizes: Sizes, *arrays: Any) -> Plan | bool:
         key = runtime().signature(*arrays)
@@ -106,9 +121,7 @@ class Case:
         if any(map(is_foreign, arrays)):  # The native signature has only their types.
             key = tuple(map(foreign_signature, arrays))
         if not (plan := self._by_layouts.get(key)):
-            plan = (
-                self._plan(sizes, host_of(arrays, self.trace.place)) if self._accepts(sizes, arrays) else True
-            )
+            plan = not self._accepts(sizes, arrays) or self._plan(sizes, host_of(arrays, self.trace.place))
             if len(self._by_layouts) >= MAX_LAYOUTS:
                 self._by_layouts.clear()
             self._by_layouts[key] = plan
@@ -129,7 +142,11 @@ class Case:
         return True
 
     def _plan(self, sizes: Sizes, host: Host) -> Plan:
-        kind = host, *(n if n < 2 else 2 + n.bit_length() // _BITS_PER_CLASS for n in sizes)
+        symbolic = self._symbolic(sizes)
+        kind = (
+            host,
+            *(~(n.bit_length() // _BITS_PER_CLASS) if k in symbolic else n for k, n in enumerate(sizes)),
+        )
         for plan in self._plans.get(kind, ()):
             if plan.serves(sizes):
                 return plan

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,13 +30,18 @@ def _holds_size(value: Any) -> bool:
 
 
 def resized(
-    graph: Graph, outputs: Sequence[Node], inputs: Sequence[Any], callee: Callable[[Callee], Callee]
+    graph: Graph,
+    outputs: Sequence[Node],
+    inputs: Sequence[Any],
+    callee: Callable[[Callee], Callee],
+    symbolic: Collection[int] = (),
 ) -> tuple[Graph, list[Node]]:
-    """A copy of a graph for a call whose sizes pass its guards. Those of 2 or more stay symbolic, with
-    symbols of their own, so that planning adds no guard to the original. `callee` replaces each Callee."""
+    """A copy of a graph for a call whose sizes pass its guards. `callee` replaces each Callee.
+
+    The sizes in the `symbolic` slots get new symbols, so that planning adds no guard to the original."""
     old, symbols = graph.symbols or Symbols(), Symbols()
     values = {
-        name: symbols.new(k, inputs[k]) if inputs[k] > 1 else inputs[k] for name, k in old.slots.items()
+        name: symbols.new(k, inputs[k]) if k in symbolic else inputs[k] for name, k in old.slots.items()
     }
     copy, bound = Graph(symbols if symbols.slots else None), Binding(old, values)
     nodes: dict[Node, Node] = {}

@@ -108,7 +108,8 @@ class _Static(_FromFunction):
     """A jitted function that takes only one layout."""
 
     def _compile(self, args: Sequence[Any]) -> None:
-        self._accepted = b""
+        self._accepted: bytes | None = None
+        self._signature: Callable[..., Any] = lambda *values: runtime().signature(*values)
         examples = replace_leaves(
             args, lambda x: isinstance(x, TensorSpec), lambda x: _zeros(x.layout, Placeholder)
         )
@@ -124,10 +125,11 @@ class _Static(_FromFunction):
         compilation.trace.forget_examples()
 
     def __call__(self, *args: Any) -> Any:
-        signature = runtime().signature(*args)
+        signature = self._signature(*args) or self._signature(*leaves(args))
         if signature != self._accepted:
             self._blueprint.arguments.sizes_in(args, self._name)
-            self._accepted = b"" if not signature or any(map(is_foreign, args)) else signature
+            self._signature = runtime().signature
+            self._accepted = None if any(map(is_foreign, leaves(args))) else signature
         result = self._function(*args)
         return _laid_out(result, self._outputs) if self._outputs else result
 
