@@ -61,7 +61,8 @@ def recovery(
             raise error
         if isinstance(error, Deviation):
             deviated()
-        untouched = not wrote_early or (isinstance(error, CheckFailed) and error.args[0] in early)
+        failed_early = error.args[0] in early if isinstance(error, CheckFailed) else False
+        untouched = vars(error).pop("before_writes", failed_early) or not wrote_early
         reproducible = isinstance(error, Deviation) or not placement.is_asynchronous
         if has_function and untouched and reproducible:
             return PLAIN

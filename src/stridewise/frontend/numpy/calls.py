@@ -75,6 +75,7 @@ class LibraryCall:
     wanted: tuple[int, ...] = (0,)  # ...of which these are the call's results.
     expected: tuple[Alias, ...] = ()  # Their layouts, unless those are certain.
     silenced: dict[str, Any] = field(default_factory=dict)  # What an `np.errstate` around the call changed.
+    before_writes: bool = False  # No argument has changed yet, which its errors then say.
 
     def emit(
         self,
@@ -86,14 +87,15 @@ class LibraryCall:
         dialect: Dialect = Dialect(),  # noqa: B008 (it has no state)
     ) -> list[Node]:
         """Add the call to a graph. Each Size in it becomes one more operand."""
-        call, described = self, (self.args, self.kwargs, self.expected)
+        call = replace(self, before_writes=not graph.epoch)
+        described = (self.args, self.kwargs, self.expected)
         if graph.symbols and (
             symbolic := list(dict.fromkeys(x for x in leaves(described) if type(x) is Size))
         ):
             slots = {size: Slot(len(operands) + k) for k, size in enumerate(symbolic)}
             args, kwargs, expected = map_leaves(lambda x: slots[x] if type(x) is Size else x, described)
             restores = self.restores | {slot.number: int for slot in slots.values()}
-            call = replace(self, args=args, kwargs=kwargs, expected=expected, restores=restores)
+            call = replace(call, args=args, kwargs=kwargs, expected=expected, restores=restores)
             operands = [*operands, *map(graph.size, symbolic)]  # type: ignore[arg-type]
         callee = NumpyCallee(name, call.bind(name, dialect), deliberate, why, call=call)
         return graph.call(callee, operands, len(self.wanted))
@@ -122,7 +124,13 @@ class LibraryCall:
         conform, layout_of, always = dialect.conformed, dialect.layout_of, type(dialect) is not Dialect
 
         def checked(*values: Any) -> Sequence[Any]:
-            found = results(*values)
+            try:
+                return conformed(results(*values), values)
+            except Exception as error:
+                vars(error)["before_writes"] = self.before_writes
+                raise
+
+        def conformed(found: list[Any], values: tuple[Any, ...]) -> Sequence[Any]:
             for k, alias in enumerate(expected_at(values[first:]) if slots else expected):
                 x = found[k]
                 if always or (x.dtype, x.shape, x.strides) != alias[:3]:

@@ -96,8 +96,8 @@ def alias_of(array: NumpyArray | Blank, offset: int = 0) -> Alias:
 
 @memoised
 def dense_alias(dtype: NumpyDType, shape: Shape, order: Order | None = None) -> Alias:
-    """A new array."""
-    return Alias(dtype, shape, dense_strides(shape, dtype.itemsize, order), 0, True)
+    """A new array. NumPy gives an empty one strides of 0, which a sum over its empty axis goes by."""
+    return Alias(dtype, shape, dense_strides(shape, dtype.itemsize * (0 not in shape), order), 0, True)
 
 
 def significant_strides(array: Alias | NumpyArray) -> Shape:
@@ -278,7 +278,7 @@ class Pattern(NamedTuple):
 @memoised
 def pattern_of(alias: Alias, may_grow: bool = False) -> Pattern:
     shape, strides = hint(alias.shape), _ranked(alias.shape, alias.strides, may_grow)
-    steps = [abs(stride) * (extent > 1) for extent, stride in zip(shape, strides, strict=True)]
+    steps = [abs(stride) * (extent != 1) for extent, stride in zip(shape, strides, strict=True)]
     ranking = sorted({0, *steps})
     return Pattern(alias.dtype, tuple(min(n, 2) for n in shape), tuple(map(ranking.index, steps)))
 

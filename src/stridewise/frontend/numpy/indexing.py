@@ -22,6 +22,7 @@ from stridewise.frontend.numpy import dynamic, geometry
 from stridewise.frontend.numpy.geometry import Order, Unsupported, element_type
 from stridewise.frontend.numpy.numbers import WEAK, PythonNumber, is_number, number_node
 from stridewise.frontend.numpy.operands import asarray, deliver, destination, fitted, node_of, operand, stored
+from stridewise.frontend.numpy.overlap import require_copy_first
 from stridewise.frontend.numpy.reductions import combiner_of
 from stridewise.frontend.numpy.selection import DATA_DEPENDENT_SHAPE, Mask, Selection, as_mask
 from stridewise.frontend.numpy.storage import Input, Lookup
@@ -260,6 +261,7 @@ def setitem(trace: Trace, x: Array, key: Any, value: Any) -> None:
         if subscript.may_be_element and not view.ndim and type(value) is Array and value.ndim:
             raise ValueError("setting an array element with a sequence.")
         view.write(fitted(trace, stored(trace, value, dtype), view.shape))
+        require_copy_first(view, value)
         return
     cast = stored if value.__class__ in WEAK else node_of
     if mask and (type(value) is Selection or mask.admits(getattr(value, "shape", ()))):

@@ -49,6 +49,11 @@ class Storage:
         self.raw = False  # Whether some view cuts across the elements of `whole`.
         self.version = 0
 
+    @property
+    def owner(self) -> Storage:
+        """The storage that writes go to in the end."""
+        return self
+
     def array(self) -> Node:
         """A memory node that holds the present contents, laid out as `whole`."""
         if self.memory is None:
@@ -192,6 +197,10 @@ class Lookup(Storage):
         super().__init__(source.graph, whole)
         self._source, self._fetch, self._store, self._offset = source, fetch, store, offset
 
+    @property
+    def owner(self) -> Storage:
+        return self._source.owner
+
     def array(self) -> Node:
         return self._view_of(self._source.array())
 
@@ -313,6 +322,7 @@ class Inputs:
         return type(storage.example) is not Blank and (not storage.first_write or storage in self._tangled)
 
     def close(self) -> None:
+        self.graph.before_fallible = None
         for storage in self._all:
             del storage.example
 
@@ -324,3 +334,9 @@ class Inputs:
         """Emit the pending writes, so that what follows finds them in memory."""
         self.emit_writes()
         self.graph.end_epoch()
+        self.graph.before_fallible = self._catch_up
+
+    def _catch_up(self) -> None:
+        """After a flush the plain function can't start afresh, so a failure must find earlier writes made."""
+        if any(storage.dirty for storage in self._written):
+            self.flush()

@@ -28,6 +28,7 @@ from stridewise.frontend.numpy.operands import (
     node_of,
     operand,
 )
+from stridewise.frontend.numpy.overlap import require_copy_first
 from stridewise.frontend.numpy.selection import nonzero
 from stridewise.frontend.numpy.trace import RULES, Trace, rule
 from stridewise.frontend.numpy.tracer import COMPARISONS, Array, Tracer
@@ -397,6 +398,7 @@ def copyto(trace: Trace, dst: Any, src: Any, casting: Any = "same_kind", where: 
     _check_copy(target.dtype, promotes_as(source), casting)
     value = fitted(trace, node_of(trace, source, element_type(target.dtype)), target.shape)
     _store(trace, value, target, mask_of(trace, where))
+    require_copy_first(target, source)
 
 
 @memoised
