@@ -19,7 +19,7 @@ from benchmarks.sweep.jobs import LOADED, ON_ARRAYS
 
 _UNCOMPILED = {OURS: "numpy", LOADED: "numpy", OUR_TENSORS: "eager", OUR_BACKEND: "eager"}
 _LEAST_ELEMENTS, _WORST = 10_000, 12
-_FIXED_COST = "0:-1"  # names the case that does next to nothing
+_FIXED_COSTS = "0:-1", "0:-2"  # the cases that do next to nothing, forward and backward
 
 
 def _records(options: argparse.Namespace) -> Iterator[Record]:
@@ -35,7 +35,7 @@ def _records(options: argparse.Namespace) -> Iterator[Record]:
             )
             for name in options.contender
         }
-        for name in [_FIXED_COST, *(f"{options.seed}:{number}" for number in range(options.cases))]:
+        for name in [*_FIXED_COSTS, *(f"{options.seed}:{number}" for number in range(options.cases))]:
             able = [c for c in processes if not (_case(name).backward and c in ON_ARRAYS)]
             records = race.run(processes, [processes[c].ask(Record("race", c, name)) for c in able])
             yield from (r for r in records if not (r.error and r.contender in PEERS))  # It is no peer there.
@@ -58,8 +58,9 @@ def _outcomes(run: Run) -> Iterator[_Outcome]:
     cases: dict[str, dict[str, float]] = {}
     for record in (record for record in run.records if not record.error):
         cases.setdefault(record.workload, {})[record.contender] = record.figures["seconds"]
-    fixed = cases.pop(_FIXED_COST)
+    idle = [cases.pop(name) for name in _FIXED_COSTS]
     for name, seconds in cases.items():
+        fixed = idle[_case(name).backward]
         peer = min((c for c in seconds if c in PEERS), key=seconds.__getitem__, default=None)
         for interface, plain in _UNCOMPILED.items():
             if peer and interface in seconds and plain in seconds:

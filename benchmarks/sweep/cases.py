@@ -108,9 +108,9 @@ class Case:
 
 
 def draw(seed: int, number: int) -> Case:
-    """The first cases are the whole functions. Case -1 does next to nothing."""
+    """The first cases are the whole functions. Cases -1 and -2, with gradients, do next to nothing."""
     if number < 0:
-        return Case("arithmetic", "x + x", (Argument("x", (16,), "float32"),), (16,), 16)
+        return Case("arithmetic", "x + x", (Argument("x", (16,), "float32"),), (16,), 16, number == -2)
     rng = random.Random(f"{seed} {number}")
     count = round(10 ** rng.uniform(4.05, 7))
     if number < len(FUNCTIONS):

@@ -157,3 +157,16 @@ def test_a_long_search_finds_the_first_winner(shape, special):
         x = np.zeros(shape, "f")
         x.flat[places] = special
         assert function(x) == (x.argmax(), x.T.argmin())
+
+
+@pytest.mark.parametrize("columns", [3, 7, 13, 40])
+def test_narrow_arrays_in_other_layouts(columns):
+    def many_steps(x, y, row):
+        steps = [x]
+        for _ in range(20):
+            steps.append(np.floor(np.sqrt(steps[-1] * y)) // 2 + row)
+        return steps[1:]
+
+    x = np.arange(501.0 * columns).reshape(columns, 501).T % 50
+    assert_same(lambda x, y: y - x, x, x.copy("C") * 2, exact=True)
+    assert_same(many_steps, x.copy("C"), x.repeat(2, 1)[:, ::2], x[0], exact=True)

@@ -216,9 +216,8 @@ class Rewriter:
 
 
 def substitute_axes(axes: Iterable[Axis], replacements: Mapping[Axis, Index]) -> tuple[Axis, ...]:
-    return tuple(
-        new for old in axes for new in (axes_of(replacements[old]) if old in replacements else (old,))
-    )
+    parts = (axes_of(replacements[old]) if old in replacements else (old,) for old in axes)
+    return tuple(dict.fromkeys(new for part in parts for new in part))
 
 
 def split(axis: Axis, inner: int) -> dict[Axis, Index]:

@@ -18,7 +18,7 @@ from stridewise.ir.kernel import Operand, Value, Variable
 from stridewise.lower import math
 from stridewise.lower.shuffles import first_lanes, pick, transpose_tile
 from stridewise.lower.terms import Evaluator
-from stridewise.schedule.tree import LINE, TRANSPOSE_BLOCK, Matrix, Packing, Product
+from stridewise.schedule.tree import LINE, Matrix, Packing, Product
 from stridewise.targets import Target
 
 
@@ -240,12 +240,7 @@ class _Scaled(_Kernel):
             self.dtype, self.value(matrix.panel), builder.value(size), self.value(matrix.panel_step)
         )
         if matrix.packing is Packing.TRANSPOSED:
-            with builder.count(0, length, TRANSPOSE_BLOCK) as level:
-                height = builder.op("min", length - level, TRANSPOSE_BLOCK)
-                origin, target = source.at(0, level).start, panel.at(0, level).start
-                transpose_tile(
-                    size, height, count, origin, source.pitch, target, panel.step, builder.value(0)
-                )
+            transpose_tile(size, length, count, source.start, source.pitch, panel.start, panel.step, builder.value(0))
             return panel
         offsets: list[Operand] = [k * lanes * source.dtype.size for k in range(width)]
         if matrix.packing is Packing.GATHERED:

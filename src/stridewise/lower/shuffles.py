@@ -99,13 +99,13 @@ def transpose_tile(
         ]
         for half in (0, height // 2)
     ]
-    top = rows - TRANSPOSE_BLOCK
-    source, scratch = source + top * size, scratch + top * scratch_pitch
-    across = [source_pitch * k for k in range(width)]
+    across = [source_pitch * builder.op("min", columns - 1, k) for k in range(width)]
     down = [scratch_pitch * k for k in range(height + 1)]
-    with builder.count(0, columns, width) as column:
-        left = builder.op("min", column, columns - width)
-        corner, target = source + left * source_pitch, builder.variable(scratch + left * size)
+    with builder.count(0, rows, TRANSPOSE_BLOCK) as row, builder.count(0, columns, width) as column:
+        top = builder.op("min", row, rows - TRANSPOSE_BLOCK)
+        left = builder.op("max", builder.op("min", column, columns - width), 0)
+        corner = source + top * size + left * source_pitch
+        target = builder.variable(scratch + top * scratch_pitch + left * size)
         with builder.when(prefetch.ne(0)):
             for offset in across:
                 builder.effect("prefetch", (corner + _AHEAD, offset))

@@ -35,6 +35,7 @@ class Method(NamedTuple):
     blocking: Blocking
     left: Packing | None = None
     right: Packing | None = None
+    streams: bool = False
 
 
 def choose_method(factors: Factors, row: Axis | None, column: Axis, dtype: DType, target: Target) -> Method:
@@ -50,8 +51,8 @@ def choose_method(factors: Factors, row: Axis | None, column: Axis, dtype: DType
     width = 1 if columns <= lanes else 4 if roomy and columns > 2 * lanes else 2
     cached = terms * columns * dtype.size <= _PANEL_BYTES and right.dtype is dtype
     if few and packing is Packing.COPIED and not cached:
-        lines = ceil_div(width * lanes * right.dtype.size, LINE)
-        return Method(Blocking(False, min(rows, 4), width, _STREAMS, lines))
+        lines = ceil_div(width * lanes * right.dtype.size, LINE) * (rows > 1)  # One row keeps memory busy itself.
+        return Method(Blocking(False, min(rows, 4), width, _STREAMS, lines), streams=True)
     height = rows if rows <= 4 else 8 if roomy and width < 4 else 4 if few else 6
     levels = min(_PANEL_BYTES // (width * target.vector_bytes), _MAX_PANEL_DEPTH)
     packs_left = not few and _is_along(left, row) and columns > width * lanes
@@ -74,7 +75,7 @@ def _packing(load: Node, column: Axis, depth: Axis, dtype: DType) -> Packing:
     if _is_along(load, column):
         return Packing.COPIED
     plain = _is_along(load, depth) and load.dtype is dtype
-    whole = plain and depth.extent >= TRANSPOSE_BLOCK and column.extent >= TRANSPOSE_BLOCK
+    whole = plain and depth.extent >= TRANSPOSE_BLOCK
     return Packing.TRANSPOSED if whole else Packing.GATHERED
 
 

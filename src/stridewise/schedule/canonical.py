@@ -14,6 +14,7 @@ from stridewise.ir.index import Axis, Index, Quotient
 from stridewise.ir.sizes import hint, is_static
 from stridewise.schedule.tree import MAX_RUN
 
+_LANES, _FLAT_GATHER_COST = 12, 100  # Lanes of a typical vector, given that wide types have fewer.
 _SHORT_ROW, _MIN_MASKED_ROW = 32, 5
 _MAX_UNROLLED_COST = 1600
 _GATHER_COST, _STORE_COST = 30, 32
@@ -21,9 +22,10 @@ _GATHER_COST, _STORE_COST = 30, 32
 
 def canonicalise(terms: Terms, group: Group) -> Group:
     group = _merge_axes(terms, group)
-    unrolled = [] if any(nest.is_product for nest in group.nests) else _axes_to_unroll(group)
-    if not unrolled:
+    if any(nest.is_product for nest in group.nests):
         return group
+    if not (unrolled := _axes_to_unroll(group)):
+        return _flatten(terms, group)
     nests = group.nests
     for axis in unrolled:
         nests = tuple(copy for nest in nests for copy in _unroll(terms, nest, axis))
@@ -79,6 +81,22 @@ def _act_as_one(group: Group, indices: list[Index], slow: Axis, fast: Axis) -> b
     return all((slow in axes) == (fast in axes) for axes in roles) and all(
         index.terms.get(slow, 0) == index.terms.get(fast, 0) * fast.extent for index in indices
     )
+
+
+def _flatten(terms: Terms, group: Group) -> Group:
+    """Short rows of a body too long to unroll would leave most lanes idle. One axis for both keeps them
+    busy, at the price of a gather for each operand that is not contiguous across rows."""
+    *_, slow, fast = None, None, *group.largest.axes
+    alike = all(nest.kind is Kind.STORE and set(nest.axes) == group.outer for nest in group.nests)
+    if not (slow and fast and alike and is_tiny(fast)):
+        return group
+    indices = {index for nest in group.nests for index in nest.indices()}
+    gathers = sum(not _act_as_one(group, [index], slow, fast) for index in indices)
+    cost = sum(nest.cost for nest in group.nests)
+    if (cost + _FLAT_GATHER_COST * gathers) * fast.extent >= cost * _LANES:
+        return group
+    both = Index.of(Axis(slow.extent * fast.extent))
+    return _merge_axes(terms, group.substitute(terms, {slow: both // fast.extent, fast: both % fast.extent}))
 
 
 def _axes_to_unroll(group: Group) -> list[Axis]:

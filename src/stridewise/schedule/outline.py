@@ -18,7 +18,7 @@ from stridewise.schedule.stages import Stage, assign_stages
 from stridewise.schedule.tiles import FOLDED, LANE, REREAD, SUMMED, TRANSPOSED, choose_tiles
 from stridewise.schedule.tree import TRANSPOSE_BLOCK
 
-_MAX_TRANSPOSED_ROW = 1 << 14
+_MIN_TRANSPOSED_ROW, _MAX_TRANSPOSED_ROW = 6, 1 << 14
 _NARROW = 32
 
 
@@ -164,4 +164,4 @@ class Outline:
         if too_long or load.args[0].op != "constant" or self.group.stores(load.attr.buffer):
             return None
         axis = next((axis for axis in self.outer if strides.get(axis) == size), None)
-        return axis if axis and axis.extent >= TRANSPOSE_BLOCK and lane.extent >= TRANSPOSE_BLOCK else None
+        return axis if axis and axis.extent >= TRANSPOSE_BLOCK and hint(lane.extent) >= _MIN_TRANSPOSED_ROW else None

@@ -108,12 +108,12 @@ class _EpilogueAssembler(ProductAssembler):
             tile: choose_method(factors, row, column, tile.dtype, target)
             for tile, factors in found.products.items()
         }
-        (tile, (blocking, _, _)), *_ = self.methods.items()
+        (tile, (blocking, _, _, streams)), *_ = self.methods.items()
         batch = [axis for axis in found.epilogue.nests[0].axes if axis not in (row, column)]
         extents = volume(batch), row.extent if row else 1, column.extent, found.products[tile].depth.extent
         panel = 0 if blocking.dots else blocking.width * target.vector_bytes // tile.dtype.size
         matrices, rows, columns = sizes.call(
-            choose_tiles, *extents, blocking.rows, panel, blocking.prefetches > 0
+            choose_tiles, *extents, blocking.rows, panel, streams
         )
         tiles = dict.fromkeys(batch, 1) | dict.fromkeys(batch[-1:], matrices) | {column: columns}
         super().__init__(

@@ -30,7 +30,7 @@ def choose_tiles(extents: tuple[int, ...], roles: tuple[int, ...], inner_size: i
     for extent, role in reversed(axes):
         wanted, multiple = points, MAX_VECTOR_BYTES if role & LANE else 1
         if role & TRANSPOSED:
-            wanted, multiple = 1, TRANSPOSE_BLOCK
+            wanted, multiple = _MIN_TASK // (inner_size * math.prod(tiles)), TRANSPOSE_BLOCK
         elif role & LANE and any(other & TRANSPOSED for other in roles):
             wanted = multiple = _TRANSPOSED_TILE * (1 + (math.prod(extents) > _CACHED_SIZE))
         elif role & LANE and any(other & SUMMED for other in roles):

@@ -125,8 +125,8 @@ class Transpose(NamedTuple):
     """Copies a tile whose rows are contiguous down the columns of scratch.
 
     Element (r, c) goes from `source + r*size + c*source_pitch` to `scratch + r*scratch_pitch + c*size`.
-    On a CPU it is one block high. A ragged block moves back to end with the tile, so scratch needs room
-    before it.
+    On a CPU a ragged block moves back to end with the tile, so scratch needs room
+    before it; and after each row, as a narrow tile repeats its last column.
     """
 
     element: Element
