@@ -1,6 +1,7 @@
 """Where a fusing compiler tends to depart from eager: layouts, aliasing, special values, errors."""
 
 import math
+import warnings
 
 import pytest
 import torch
@@ -139,14 +140,34 @@ def test_a_write_shows_through_an_overlapping_argument():
 def test_arguments_that_overlap_only_in_a_later_call(dynamic):
     def f(a, b):
         a.copy_(b * 2)
+        return b + 1
 
-    run = compiled(f, dynamic=dynamic)
+    run = compiled(f, strict=False, dynamic=dynamic)
     run(torch.zeros(200), torch.zeros(200))
-    for written, read in ((7, 0), (0, 7), (199, 0), (200, 0)):
-        pools = torch.arange(400.0), torch.arange(400.0)
-        for function, pool in zip((run, f), pools, strict=True):
-            function(*(torch.from_numpy(pool.numpy()[start:][:200]) for start in (written, read)))
-        assert torch.equal(*pools)
+    for starts in ((7, 0), (0, 7), (199, 0), (200, 0)):
+        with warnings.catch_warnings(record=True, action="always", category=sw.FallbackWarning) as caught:
+            assert_close(*(over_one_array(function, *starts) for function in (run, f)), exact=True)
+        assert bool(caught) == (starts != (200, 0))
+
+
+def over_one_array(function, *starts):
+    """Each argument has a storage of its own."""
+    pool = torch.arange(400.0)
+    return function(*(torch.from_numpy(pool.numpy()[start:][:200]) for start in starts)), pool
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", [lambda a: a.add_(1), lambda a: a.data.add_(1), lambda a: a[3:].neg_()])
+def test_a_write_shows_through_another_storage_over_the_same_memory(write, mode):
+    def f(a, b):
+        write(a)
+        return b * 2
+
+    with mode():
+        with pytest.warns(sw.FallbackWarning):
+            assert_close(over_one_array(compiled(f, strict=False), 0, 7), over_one_array(f, 0, 7), exact=True)
+        with pytest.raises(sw.StridewiseError, match="separate tensors"):
+            over_one_array(compiled(f), 0, 7)
 
 
 def test_a_write_shows_through_an_argument_that_shares_its_storage_only_in_a_later_call():

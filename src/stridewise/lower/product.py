@@ -240,7 +240,9 @@ class _Scaled(_Kernel):
             self.dtype, self.value(matrix.panel), builder.value(size), self.value(matrix.panel_step)
         )
         if matrix.packing is Packing.TRANSPOSED:
-            transpose_tile(size, length, count, source.start, source.pitch, panel.start, panel.step, builder.value(0))
+            transpose_tile(
+                size, length, count, source.start, source.pitch, panel.start, panel.step, builder.value(0)
+            )
             return panel
         offsets: list[Operand] = [k * lanes * source.dtype.size for k in range(width)]
         if matrix.packing is Packing.GATHERED:

@@ -51,7 +51,9 @@ def choose_method(factors: Factors, row: Axis | None, column: Axis, dtype: DType
     width = 1 if columns <= lanes else 4 if roomy and columns > 2 * lanes else 2
     cached = terms * columns * dtype.size <= _PANEL_BYTES and right.dtype is dtype
     if few and packing is Packing.COPIED and not cached:
-        lines = ceil_div(width * lanes * right.dtype.size, LINE) * (rows > 1)  # One row keeps memory busy itself.
+        lines = ceil_div(width * lanes * right.dtype.size, LINE) * (
+            rows > 1
+        )  # One row keeps memory busy itself.
         return Method(Blocking(False, min(rows, 4), width, _STREAMS, lines), streams=True)
     height = rows if rows <= 4 else 8 if roomy and width < 4 else 4 if few else 6
     levels = min(_PANEL_BYTES // (width * target.vector_bytes), _MAX_PANEL_DEPTH)

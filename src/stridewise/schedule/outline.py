@@ -164,4 +164,8 @@ class Outline:
         if too_long or load.args[0].op != "constant" or self.group.stores(load.attr.buffer):
             return None
         axis = next((axis for axis in self.outer if strides.get(axis) == size), None)
-        return axis if axis and axis.extent >= TRANSPOSE_BLOCK and hint(lane.extent) >= _MIN_TRANSPOSED_ROW else None
+        return (
+            axis
+            if axis and axis.extent >= TRANSPOSE_BLOCK and hint(lane.extent) >= _MIN_TRANSPOSED_ROW
+            else None
+        )

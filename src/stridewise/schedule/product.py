@@ -112,9 +112,7 @@ class _EpilogueAssembler(ProductAssembler):
         batch = [axis for axis in found.epilogue.nests[0].axes if axis not in (row, column)]
         extents = volume(batch), row.extent if row else 1, column.extent, found.products[tile].depth.extent
         panel = 0 if blocking.dots else blocking.width * target.vector_bytes // tile.dtype.size
-        matrices, rows, columns = sizes.call(
-            choose_tiles, *extents, blocking.rows, panel, streams
-        )
+        matrices, rows, columns = sizes.call(choose_tiles, *extents, blocking.rows, panel, streams)
         tiles = dict.fromkeys(batch, 1) | dict.fromkeys(batch[-1:], matrices) | {column: columns}
         super().__init__(
             TiledOutline(found.epilogue, escaping, tiles | ({row: rows} if row else {})), row, target
