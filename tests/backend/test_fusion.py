@@ -170,3 +170,7 @@ def test_narrow_arrays_in_other_layouts(columns):
     x = np.arange(501.0 * columns).reshape(columns, 501).T % 50
     assert_same(lambda x, y: y - x, x, x.copy("C") * 2, exact=True)
     assert_same(many_steps, x.copy("C"), x.repeat(2, 1)[:, ::2], x[0], exact=True)
+
+
+def test_a_scan_over_two_axes_keeps_its_tiny_one():
+    assert_same(lambda x: x.cumsum(), np.arange(150.0).reshape(3, 50).T, exact=True)

@@ -92,6 +92,8 @@ class Terms(Graph):
         if margin.low >= 0 or margin.high < 0:
             return self.constant(margin.low >= 0, BOOL)
         coarse = margin // abs(max(margin.terms.values(), key=lambda factor: abs(hint(factor))))
+        if not coarse.terms:  # Symbolic bounds may not have shown that.
+            return self.inside(coarse)
         if coarse.is_affine:  # 32*h + j - 32 >= 0, with j < 32, says only that h >= 1.
             margin = coarse
         return self.node("inside", BOOL, (), lookups(margin), margin)
