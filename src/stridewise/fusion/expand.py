@@ -170,7 +170,7 @@ class Expansion:
 
     def _arrange(self, nest: Nest) -> Nest:
         """Split axes until reshapes are affine, and order them as memory is."""
-        while replacement := next(_useful_splits(nest), None):
+        while replacement := next(filter(nest.scanned.isdisjoint, _useful_splits(nest)), None):
             nest = nest.substitute(self.terms, replacement)
         if nest.kind is Kind.SCATTER:
             return nest

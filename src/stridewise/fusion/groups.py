@@ -85,7 +85,8 @@ def merge(terms: Terms, first: Group, second: Group, chains: bool) -> Group | st
     for nest in first.nests:
         if nest.kind is Kind.PARTIAL and nest.target and nest.target.buffer in second.accesses:
             return "every task must finish its share of the reduction first"
-    while splits := next(_refinements(first, second), None):
+    scanned = {axis for nest in nests for axis in nest.scanned}
+    while splits := next(filter(scanned.isdisjoint, _refinements(first, second)), None):
         first, second = first.substitute(terms, splits), second.substitute(terms, splits)
     second = second.substitute(terms, _matching_axes(first, second))
     merged = Group(first.nests + second.nests, first.outer & second.outer)

@@ -92,10 +92,8 @@ class Terms(Graph):
         if margin.low >= 0 or margin.high < 0:
             return self.constant(margin.low >= 0, BOOL)
         coarse = margin // abs(max(margin.terms.values(), key=lambda factor: abs(hint(factor))))
-        if not coarse.terms:  # Symbolic bounds may not have shown that.
+        if coarse.is_affine and coarse != margin:  # 32*h + j - 32 >= 0, with j < 32, says only that h >= 1.
             return self.inside(coarse)
-        if coarse.is_affine:  # 32*h + j - 32 >= 0, with j < 32, says only that h >= 1.
-            margin = coarse
         return self.node("inside", BOOL, (), lookups(margin), margin)
 
     def rebuild(self, term: Node, args: tuple[Node, ...]) -> Node:
@@ -157,6 +155,11 @@ class Nest:
     def sequential(self) -> frozenset[Axis]:
         """The axes that one task must run from end to end."""
         return frozenset() if self.kind is Kind.PARTIAL else self.folded
+
+    @property
+    def scanned(self) -> frozenset[Axis]:
+        """A scan's one folded axis. It is never split, since the running total goes along a single loop."""
+        return self.folded if self.kind is Kind.SCAN else frozenset()
 
     @property
     def is_product(self) -> bool:

@@ -100,8 +100,7 @@ def _flatten(terms: Terms, group: Group) -> Group:
 
 
 def _axes_to_unroll(group: Group) -> list[Axis]:
-    whole = [n for n in group.nests if n.kind is Kind.SCATTER or (n.kind is Kind.SCAN and len(n.folded) > 1)]
-    in_order = {axis for nest in whole for axis in nest.sequential}
+    in_order = {axis for nest in group.nests if nest.kind is Kind.SCATTER for axis in nest.sequential}
     chosen: list[Axis] = []
     for axis in dict.fromkeys(_worth_unrolling(group)):
         if is_tiny(axis) and axis not in in_order and not _is_better_masked(group, axis):

@@ -1,0 +1,31 @@
+"""The smallest form of each kind of failure that random programs have found in the back end."""
+
+import numpy as np
+import pytest
+from harness import assert_same
+
+
+def data(*shape, dtype="i8", order="C"):
+    return np.asarray(np.random.default_rng(0).integers(0, 9, shape), dtype, order)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_80"])
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.tile(x, 2).cumsum(1),
+        lambda x: np.repeat(x, 20, 1).cumsum(1),
+        lambda x: x.cumsum(),
+        lambda x: x[:, :8].cumsum(1).reshape(-1, 2, 4) * x[:, None, :4],
+    ],
+)
+def test_a_scan_runs_across_a_reshape(function, order, target):
+    assert_same(function, data(50, 9, order=order), exact=True, target=target)
+
+
+def test_a_bound_that_division_decides():
+    def function(x, y):
+        return np.concatenate([np.roll(x, 8, 2), y], 1).reshape(-1, 8).ravel()[:70] + 1
+
+    assert_same(function, data(3, 1, 8), data(3, 12, 8), exact=True)
