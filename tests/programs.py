@@ -224,13 +224,13 @@ def _assert_same_zeros(got, want):
             np.testing.assert_array_equal(np.signbit(g[w == 0]), np.signbit(w[w == 0]), "signs of zeros")
 
 
-def check(program, target="cpu", route="jit"):
+def check(program, target="cpu", route="jit", strict=True):
     """On a CPU it is called twice, since only a later call takes the fast path."""
     options, plain_args = target_options(target), twin(program.args)
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         want, rough_want = program.function(NAMESPACE)(*plain_args)
         function = program.function(NAMESPACE | {"nn": sw.nn})
-        compiled = _compiled(function, twin(program.args), route, options | {"strict": True})
+        compiled = _compiled(function, twin(program.args), route, options | {"strict": strict})
         for _ in range(1 if options["emulate"] else 2):
             args = twin(program.args)
             got, rough = compiled(*args)

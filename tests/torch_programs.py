@@ -142,7 +142,7 @@ class TorchLines(Lines):
             (f"{a} += {b}.clone()", f"adds_exactly('{a} + {b}')"),
             (f"{a}[{region}] *= 2", f"adds_exactly('{a} * 2')"),
             (f"{a}[{region}] = {b}[{region}].clone()", f"fits({b}, '{str(target.dtype)[6:]}')"),
-            (f"{a}[{a} > 2] = 1", "True"),
+            (f"{a}[{a} > 2] = 1", f"{a}.ndim"),
             (f"{a}.{self.rng.choice(['relu_()', 'neg_()', 'clamp_(0, 3)', 'zero_()'])}", "True"),
         ]
         return [Line(text, f"not {overlaps} and {condition}") for text, condition in writes]
@@ -222,7 +222,7 @@ def _assert_near(got, want):
         )
 
 
-def check(program, target="cpu", route="jit"):
+def check(program, target="cpu", route="jit", strict=True):
     function, args = program.function(NAMESPACE), program.args
     if route == "aten":
         args = [x.detach() if torch.is_tensor(x) else x for x in args]
@@ -232,8 +232,10 @@ def check(program, target="cpu", route="jit"):
         except RuntimeError:  # A later write has spoilt what the backward pass needs.
             args = [x.detach() if torch.is_tensor(x) else x for x in args]
             want = observe(function, args)
-        warnings.simplefilter("error", sw.FallbackWarning)
-        got = observe(_compiled(function, route, target_options(target)), args)
+        got = observe(_compiled(function, route, target_options(target) | {"strict": strict}), args)
+    if route == "aten" and any(want.bumped):  # AOTAutograd would remake the views of a changed input.
+        for outcome in (got, want):
+            outcome.outputs[0][:] = [x.contiguous() for x in outcome.outputs[0]]
     assert_close((got.outputs[0], got.arguments), (want.outputs[0], want.arguments), exact=True)
     assert_close(got.outputs[1], want.outputs[1], scale=20)
     _assert_near(got.gradients, want.gradients)

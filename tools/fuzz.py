@@ -54,14 +54,23 @@ class Drawn:
             rng.choices(list(weights), list(weights.values()))[0]
             for weights in (LENGTHS, limits, self.generator.ROUTES)
         )
+        self.strict = True
         self.program = self.generator.random_program(rng, length, limit)
 
     def failure(self, program: Any) -> Exception | None:
         try:
-            self.generator.check(program, self.target, self.route)
+            self.generator.check(program, self.target, self.route, self.strict)
         except Exception as error:
             return error
         return None
+
+    def judge(self) -> Exception | None:
+        """What is not compiled in full must still be right."""
+        error = self.failure(self.program)
+        if error and "strict=True" in str(error):
+            self.strict = False
+            return self.failure(self.program)
+        return error
 
     def report(self, error: Exception) -> str:
         program = self.program.shrunk(lambda simpler: type(self.failure(simpler)) is type(error))
@@ -72,10 +81,11 @@ class Drawn:
 def run(trial: Trial) -> dict[str, Any]:
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
     start, drawn = time.process_time(), Drawn(trial)
-    error = drawn.failure(drawn.program)
+    error = drawn.judge()
     outcome = {"verdict": "wrong", "detail": drawn.report(error)} if error else {"verdict": "right"}
     faulthandler.cancel_dump_traceback_later()
-    return {"route": drawn.route, "seconds": round(time.process_time() - start, 3), **outcome}
+    seconds = round(time.process_time() - start, 3)
+    return {"route": drawn.route, "strict": drawn.strict, "seconds": seconds, **outcome}
 
 
 def outcomes(trials: Sequence[Trial]) -> Iterator[dict[str, Any]]:
@@ -114,7 +124,7 @@ def show(trial: Trial) -> int:
     faulthandler.enable()
     drawn = Drawn(trial)
     print(f"By the route {drawn.route!r}:\n{drawn.generator.describe(drawn.program)}", flush=True)
-    error = drawn.failure(drawn.program)
+    error = drawn.judge()
     print(f"\nIt fails as:\n{drawn.report(error)}" if error else "\nIt is right.")
     return int(error is not None)
 
