@@ -88,7 +88,7 @@ class NumpyLines(Lines):
             f"({a} * {b}).sum({rng.choice([-1, 0])}, keepdims=True)",
             f"{a}.sum()",
             f"np.nansum({a}, {axis})",
-            f"{a}.cumsum({axis})",
+            f"{a}.cumsum({rng.choice([axis, axis, None])})",
         ]
         extremes = [
             f"{a}.{extreme}({axes}, keepdims={keep})",

@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from stridewise.errors import DeviceError
 from stridewise.frontend.torch import random
 from stridewise.frontend.torch.decompose import decomposition
+from stridewise.frontend.torch.library import is_deliberate
 from stridewise.frontend.torch.listing import (
     DTYPES,
     HOST,
@@ -59,7 +60,6 @@ class _Recorder:
         self.origin: Origin | None = None
         self._refs: dict[fx.Node, Ref] = {}
         self._orders = EagerOrders()
-        self._generated: set[fx.Node] = set()  # The nodes whose results we lay out.
         placeholders = module.graph.find_nodes(op="placeholder")
         self._bind_symbols([node.meta.get("val") for node in placeholders])
         for node in placeholders:
@@ -88,12 +88,7 @@ class _Recorder:
     def _finish(self, outputs: Any) -> None:
         self.listing.outputs = map_nested(self._operand, list(outputs))
         for position, output in enumerate(outputs):
-            if not isinstance(output, fx.Node) or type(self._kind(output)) is not Meta:
-                continue
-            source, item = output.args if output.target is operator.getitem else (output, None)
-            if source in self._generated:
-                self._orders.probe(source, item, output)  # type: ignore[arg-type]
-            if output in self._orders.differing:
+            if isinstance(output, fx.Node) and output in self._orders.differing:
                 self.listing.orders[position] = self._orders.differing[output]
 
     def extent(self, number: Any) -> Any:
@@ -137,12 +132,13 @@ class _Recorder:
         result = Unknown.OBJECT if value is None else self.describe(value)
         pieces = None
         if type(target) is OpOverload and Unknown.OBJECT not in map(self._kind, node.all_input_nodes):
-            if type(result) is Meta:
-                self._orders.visit(node, value)  # type: ignore[arg-type]
             rule = rule_for(target)
             pieces = self._decompose(node) if not rule and decomposition(target) else None
-            if pieces or (rule and not rule.is_view):
-                self._generated.add(node)
+            if Unknown.OBJECT not in (result if type(result) is list else [result]):
+                is_ours = bool(pieces or (rule and not rule.is_view)) and not is_deliberate(target)
+                self._orders.visit(node, is_ours)
+        elif target is operator.getitem and type(result) is Meta:
+            self._orders.visit(node, False)
         if pieces:
             return self.emit(relayout, (pieces,), {}, result)
         return self.emit(

@@ -1,53 +1,89 @@
 """Eager's layout for a graph's outputs, which PyTorch's own shape inference sometimes misses.
 
-Pointwise ops follow one rule, which is applied here. Any other op is asked, by running it once.
+Pointwise ops follow one rule, which is applied here. Any other op is asked, by running it once for each
+layout of its operands that is not plain.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import fx
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
+from stridewise.frontend.torch.listing import leaves, map_nested
 from stridewise.ir.layout import Shape, dense_strides
 
 _NOT_ITERATED = ("clone", "masked_fill")  # Tagged as pointwise, but with layout rules of their own.
 
 
 class EagerOrders:
-    """Follows the layouts that eager would give through a graph's pointwise nodes, taken in order."""
+    """Follows the layouts that eager would give through a graph's nodes, taken in order."""
 
     def __init__(self) -> None:
         self.differing: dict[fx.Node, tuple[int, ...]] = {}
+        self._probed: dict[fx.Node, Any] = {}
+        self._known: dict[str, Any] = {}
 
-    def visit(self, node: fx.Node, result: torch.Tensor) -> None:
-        if result.ndim > 1 and _is_iterated(node.target):
-            shape, _ = _geometry(result)
-            tensors = [arg for arg in node.args if isinstance(arg, fx.Node) and _is_tensor(arg)]
-            self._note(node, iteration_order(shape, [self._broadcast_strides(x, shape) for x in tensors]))
-
-    def probe(self, node: fx.Node, item: int | None, output: fx.Node) -> None:
-        """Find the order of an output that is a node's result, or an `item` of that."""
+    def visit(self, node: fx.Node, is_ours: bool) -> None:
+        """`is_ours` says that kernels compute the node, so that a sample of its operands is cheap to try."""
         op: Any = node.target
-        if output.meta["val"].ndim < 2 or _is_iterated(op) or torch.Tag.nondeterministic_seeded in op.tags:
-            return
-        if not output.meta["val"].is_cpu:  # On a GPU, an op that dislikes the sample would end the context.
-            return
-        layouts = [self._eager_geometry(arg) for arg in node.all_input_nodes if _is_tensor(arg)]
-        if all(_agree(shape, strides, dense_strides(shape)) for shape, strides in layouts):
-            return
+        if op is operator.getitem:
+            source, item = cast(tuple[fx.Node, int], node.args)
+            if found := self._probed.get(source):
+                self._compare(node, found[item])
+        elif type(op) is OpOverload and _is_iterated(op) and _is_tensor(node):
+            shape, _ = _geometry(node.meta["val"])
+            tensors = [arg for arg in node.args if isinstance(arg, fx.Node) and _is_tensor(arg)]
+            if len(shape) > 1:
+                self._note(node, iteration_order(shape, [self._broadcast_strides(x, shape) for x in tensors]))
+        elif type(op) is OpOverload and self._may_differ(node, is_ours):
+            self._probed[node] = self._probe(node)
+            self._compare(node, self._probed[node])
+
+    def _may_differ(self, node: fx.Node, is_ours: bool) -> bool:
+        op: Any = node.target
+        results = [x for x in leaves(node.meta.get("val")) if isinstance(x, torch.Tensor) and x.ndim > 1]
+        # On a GPU, an op that dislikes the sample would end the context.
+        if not results or not results[0].is_cpu or torch.Tag.nondeterministic_seeded in op.tags:
+            return False
+        if not self.differing.keys().isdisjoint(node.all_input_nodes):
+            return op.is_view or is_ours
+        layouts = [_geometry(arg.meta["val"]) for arg in node.all_input_nodes if _is_tensor(arg)]
+        return is_ours and not all(_agree(shape, strides, dense_strides(shape)) for shape, strides in layouts)
+
+    def _probe(self, node: fx.Node) -> Any:
+        """The strides of the node's results in eager, or None. Repeated layers ask the same."""
+        key = repr((node.target, fx.map_arg((node.args, node.kwargs), self._summary)))
         for filler in (0, 1):  # The first is a valid index, and the second a valid divisor.
-            with contextlib.suppress(Exception), _disable_current_modes():
-                args, kwargs = fx.map_arg((node.args, node.kwargs), functools.partial(self._sample, filler))
-                found = op(*args, **kwargs) if item is None else op(*args, **kwargs)[item]
-                if not _agree(*_geometry(output.meta["val"]), found.stride()):  # Both may have gaps.
-                    self._note(output, tuple(sorted(range(found.ndim), key=found.stride, reverse=True)))
-                return
+            if key not in self._known:
+                with contextlib.suppress(Exception), _disable_current_modes():
+                    args, kwargs = fx.map_arg(
+                        (node.args, node.kwargs), functools.partial(self._sample, filler)
+                    )
+                    self._known[key] = map_nested(_layout_of, cast(Any, node.target)(*args, **kwargs))
+        return self._known.setdefault(key, None)
+
+    def _summary(self, node: fx.Node) -> Any:
+        value = node.meta["val"]
+        return (value.dtype, self._eager_geometry(node)) if _is_tensor(node) else str(value)
+
+    def _compare(self, node: fx.Node, found: Any) -> None:
+        if (
+            type(found) is _Found
+            and _is_tensor(node)
+            and not _agree(*_geometry(node.meta["val"]), found.strides)
+        ):
+            order = sorted(range(len(found.strides)), key=found.strides.__getitem__, reverse=True)
+            if not found.is_broadcast:
+                self._note(node, tuple(order))
 
     def _note(self, node: fx.Node, order: tuple[int, ...]) -> None:
         shape, strides = _geometry(node.meta["val"])
@@ -71,6 +107,19 @@ class EagerOrders:
         sample = torch.empty_strided(*self._eager_geometry(node), dtype=value.dtype, device="cpu")
         sample.new_empty(0).set_(sample.untyped_storage()).fill_(filler)
         return sample
+
+
+@dataclass(frozen=True)
+class _Found:
+    strides: Shape
+    is_broadcast: bool
+
+
+def _layout_of(result: Any) -> _Found | None:
+    if not isinstance(result, torch.Tensor):
+        return None
+    steps = [stride for extent, stride in zip(result.shape, result.stride(), strict=True) if extent > 1]
+    return _Found(result.stride(), 0 in steps)
 
 
 def _is_iterated(op: Any) -> bool:
