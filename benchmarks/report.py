@@ -38,12 +38,16 @@ class Case:
         return self.records[contender].figures.get("seconds") if contender in self.records else None
 
 
-def render(run: Run) -> str:
+def cases_of(run: Run) -> list[Case]:
     by_key: dict[tuple[str, str], Case] = {}
     for record in run.select("race"):
         key = record.workload, record.size
         by_key.setdefault(key, Case(*key, {})).records[record.contender] = record
-    cases = list(by_key.values())
+    return list(by_key.values())
+
+
+def render(run: Run) -> str:
+    cases = cases_of(run)
     by_size = {size: [case for case in cases if case.size == size] for size in SIZES}
     targets = _array_targets(by_size) + _other_targets(run) + _torch_targets(cases)
     blocks = [
