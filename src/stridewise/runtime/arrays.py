@@ -21,7 +21,7 @@ Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
 
 class Arrays:
     input_kind: int = entry.InputKind.ARRAY
-    openmp: tuple[int, int] = (0, 0)  # GOMP_parallel and omp_get_thread_num, to borrow the library's threads.
+    openmp: tuple[int, ...] = (0, 0, 0)  # The functions that lend the library's threads (see `entry`).
 
     @property
     def signature(self) -> Callable[..., Any]:

@@ -3,10 +3,11 @@
 `launch` interprets a table, so a new size needs a new table and no new code. In words:
 
     inputs, arrays, launches, arena bytes, most parameters, whether to release the GIL
-    OpenMP's entry and thread-number functions, or zeros to use our own threads
+    GOMP_parallel, omp_get_thread_num and omp_get_max_threads, or zeros to use our own threads
     for each input: an InputKind, or a function that describes the input as a DLTensor
     for each array to make: bytes, dtype, rank, shape..., strides...
-    for each launch: kernel, tasks, threads, urgent, parameters, and for each a slot and a number to add
+    for each launch: kernel, tasks, threads, urgent, tasks to run between looks for a signal,
+    parameters, and for each a slot and a number to add
 
 Slots hold zero, the status word's address, the arena's, each input's, and each new array's.
 A table that begins with a negative word `~n` stands for the one at word n of the first argument.
@@ -19,7 +20,7 @@ import enum
 from stridewise.ir.dtypes import F64, I32
 from stridewise.ir.kernel import Builder, Function, Value
 from stridewise.runtime.pool import Pool
-from stridewise.runtime.words import WORD, Cursor, Words, routine
+from stridewise.runtime.words import WORD, Cursor, Words, clock, routine
 
 ZERO_SLOT, STATUS_SLOT, ARENA_SLOT, FIRST_SLOT = range(4)
 WRITEABLE, _OWNS_DATA = 0x400, 0x4
@@ -36,6 +37,8 @@ _DATA, _RANK, _SHAPE, _STRIDES, _DTYPE, _FLAGS, _HANDLER = (
 _KIND_AND_NUMBER, _ITEMSIZE = 3, 5  # Of a dtype.
 _BYTES_DATA = 4
 _DLTENSOR_WORDS = 6  # The first is the data pointer, and the last a byte offset from it.
+_SIGNAL_PERIOD = 100_000_000  # Nanoseconds. A look needs the GIL, which may take 5 ms to get.
+_INTERRUPTED = -1  # A status: a signal's handler has raised.
 
 
 class InputKind(enum.IntEnum):
@@ -143,7 +146,7 @@ def launch(pool: Pool, run: Function) -> Function:
     b = routine("launch", 3)
     table, args = table_and_arguments(b)
     inputs, arrays, launches, arena_size, most_parameters, release_gil = (table.read() for _ in range(6))
-    openmp = table.skip(2).address
+    openmp = table.skip(3).address
     slots, status = Words(b.stack((inputs + arrays + FIRST_SLOT) * WORD)), Words(b.stack(WORD))
     status[0], slots[ZERO_SLOT], slots[STATUS_SLOT], slots[ARENA_SLOT] = 0, 0, status.address, 0
     read_inputs(b, table, inputs, args, Words(slots.at(FIRST_SLOT)))
@@ -168,22 +171,50 @@ def launch(pool: Pool, run: Function) -> Function:
         b.store(b.load(I32, array.at(_FLAGS)) | _OWNS_DATA, array.at(_FLAGS))
     with b.when(arena_size.ne(0)):
         slots[ARENA_SLOT] = require(b.call(pool.malloc, 0, arena_size))
-    thread_state = b.variable(0)
-    with b.when(release_gil.ne(0)):
-        thread_state.set(b.call("PyEval_SaveThread"))
+    gil = _Gil(b, release_gil.ne(0))
     parameters = Words(b.stack(most_parameters * WORD))
     with b.count(0, launches), b.when(status[0].eq(0)):
-        kernel, tasks, threads, urgent = (table.read() for _ in range(4))
+        kernel, tasks, threads, urgent, burst = (table.read() for _ in range(5))
         read_parameters(b, table, slots, parameters)
-        b.call(run, kernel, parameters.address, tasks, threads, urgent, openmp)
-    with b.when(release_gil.ne(0)):
-        b.call("PyEval_RestoreThread", thread_state.get())
+        with b.count(0, tasks, burst) as first, b.when(status[0].ne(_INTERRUPTED)):
+            end = b.op("min", first + burst, tasks)
+            b.call(run, kernel, parameters.address, first, end, threads, urgent, openmp)
+            gil.handle_signals(status)
+    gil.regain()
     b.call(pool.free, 0, slots[ARENA_SLOT], 0)
     with b.when(status[0].ne(0)):
         b.call("Py_DecRef", results)
+        with b.when(status[0].eq(_INTERRUPTED)):
+            b.leave(0)
         leave_failed(b, status[0])
     b.leave(results)
     return b.function
+
+
+class _Gil:
+    """Releases the GIL if the work is long enough, and takes it back now and then for Python's handlers."""
+
+    def __init__(self, b: Builder, is_long: Value) -> None:
+        self._b, self._is_long, self._timespec = b, is_long, Words(b.stack(2 * WORD))
+        self._thread, self._due = b.variable(0), b.variable(0)
+        with b.when(is_long):
+            self._release()
+
+    def _release(self) -> None:
+        self._thread.set(self._b.call("PyEval_SaveThread"))
+        self._due.set(clock(self._b, self._timespec) + _SIGNAL_PERIOD)
+
+    def regain(self) -> None:
+        with self._b.when(self._is_long):
+            self._b.call("PyEval_RestoreThread", self._thread.get())
+
+    def handle_signals(self, status: Words) -> None:
+        b = self._b
+        with b.when(self._is_long), b.when(clock(b, self._timespec) > self._due.get()):
+            self.regain()
+            with b.when(b.call("PyErr_CheckSignals", result=I32).ne(0)):
+                status[0] = _INTERRUPTED
+            self._release()
 
 
 # The parts that the GPU's launcher shares.

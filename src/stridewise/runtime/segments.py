@@ -27,6 +27,7 @@ _WORK_PER_THREAD = 120_000
 _OPENMP_COST = 2  # Starting and joining a team costs about that many times what our own threads do.
 _WORTH_WAKING = 4_000_000
 _WORTH_RELEASING_THE_GIL = 1_000_000
+_WORK_PER_BURST, _ALL_TASKS = 2_000_000_000, 1 << 62
 _SCRATCH_GAP = 64 << 10
 
 Key = Buffer | Node
@@ -91,10 +92,12 @@ class Segment:
         for launch in self.launches:
             address, code = kernels.load(launch.schedule, target)
             needs.append(code)
-            threads, urgent = sizes.call(_team, launch.work, launch.tasks, bool(arrays.openmp[0]))
+            threads, urgent, burst = sizes.call(_team, launch.work, launch.tasks, bool(arrays.openmp[0]))
+            if launch.overwrites:  # Ctrl-C must not leave an argument half updated.
+                burst = _ALL_TASKS
             if launch.scratch:
                 scratch = sizes.maximum(scratch, pitch * (threads - 1) + launch.scratch)
-            words += [address, launch.tasks, threads, urgent, *places.words(launch.parameters)]
+            words += [address, launch.tasks, threads, urgent, burst, *places.words(launch.parameters)]
         most = max([len(launch.parameters) for launch in self.launches], default=0)
         release = sum(launch.work for launch in self.launches) // _WORTH_RELEASING_THE_GIL
         counts = [len(self.inputs), len(self.made), len(self.launches)]
@@ -131,10 +134,12 @@ def _scratch_pitch(needed: int) -> int:
     return needed + min(8 * needed, _SCRATCH_GAP)
 
 
-def _team(work: int, tasks: int, borrowed: bool) -> tuple[int, int]:
-    """How many threads a launch can keep busy, and whether it is worth waking them for."""
+def _team(work: int, tasks: int, borrowed: bool) -> tuple[int, int, int]:
+    """How many threads a launch can keep busy, whether it is worth waking them for, and how many tasks they
+    run before a signal may be handled."""
     most, work = (runtime().borrowed_threads, work // _OPENMP_COST) if borrowed else (runtime().threads, work)
-    return min(most, tasks, max(work // _WORK_PER_THREAD, 1)), int(work > _WORTH_WAKING)
+    burst = most * max(tasks * _WORK_PER_BURST // max(work, _WORK_PER_BURST), 4)
+    return min(most, tasks, max(work // _WORK_PER_THREAD, 1)), int(work > _WORTH_WAKING), burst
 
 
 def is_scalar(key: Key) -> TypeGuard[Node]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
+import os
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +21,8 @@ from stridewise.runtime.native import capsule_words
 
 TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 _DESCRIBE = 5  # The place of `dltensor_from_py_object_no_sync` in DLPack's exchange table.
+_OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_max_threads")
+_SOFT_PAUSE = 1
 _SMALLEST = 512 << 10  # malloc keeps smaller blocks well enough.
 _ALWAYS_KEPT = 8 << 20
 _HUGE = 4 << 20
@@ -30,14 +32,14 @@ _use_count = torch._C._storage_Use_Count
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
     ("madvise", ctypes.CDLL(None))
 )
+_Storages = list[tuple[int, int, torch.UntypedStorage]]  # With size and address, by age.
 
 
 class StoragePool:
     """Remembers the storages of the latest large results, and reuses one once nothing else refers to it."""
 
     def __init__(self) -> None:
-        self._storages: list[tuple[int, int, torch.UntypedStorage]] = []  # With size and address, by age.
-        self._lock = threading.Lock()
+        self._storages: _Storages = []
         self._limit = pool.limit()
 
     @property
@@ -45,16 +47,18 @@ class StoragePool:
         return sum(size for size, _, _ in self._storages)
 
     def empty(self, shape: Shape, strides: Shape, dtype: torch.dtype, size: int) -> Any:
-        if not _SMALLEST <= size <= self._limit or not self._lock.acquire(blocking=False):
+        if not _SMALLEST <= size <= self._limit:
             return _empty(shape, strides, dtype)
+        # Other threads find the pool empty meanwhile. A lock could be left held by a fork or by Ctrl-C.
+        storages, self._storages = self._storages, []
         try:
-            for position in reversed(range(len(self._storages))):
-                if self._storages[position][0] == size and self._is_free(*self._storages[position]):
-                    self._storages.append(self._storages.pop(position))
-                    return _over(self._storages[-1][2], shape, strides, dtype)
-            return self._remember(_empty(shape, strides, dtype), size)
+            for position in reversed(range(len(storages))):
+                if storages[position][0] == size and self._is_free(*storages[position]):
+                    storages.append(storages.pop(position))
+                    return _over(storages[-1][2], shape, strides, dtype)
+            return self._remember(storages, _empty(shape, strides, dtype), size)
         finally:
-            self._lock.release()
+            self._storages = storages
 
     @staticmethod
     def _is_free(size: int, address: int, storage: torch.UntypedStorage) -> bool:
@@ -63,14 +67,14 @@ class StoragePool:
             return False
         return storage.data_ptr() == address and storage.nbytes() == size and storage.resizable()
 
-    def _remember(self, tensor: Any, size: int) -> Any:
+    def _remember(self, storages: _Storages, tensor: Any, size: int) -> Any:
         room = min(max(_ALWAYS_KEPT, 3 * size), self._limit) - size
-        while self.size > room:
-            del self._storages[0]
+        while sum(each for each, _, _ in storages) > room:
+            del storages[0]
         address = tensor.data_ptr()
         if size >= _HUGE and hasattr(mmap, "MADV_HUGEPAGE"):
             _madvise(address & -mmap.PAGESIZE, size, mmap.MADV_HUGEPAGE)
-        self._storages.append((size, address, tensor.untyped_storage()))
+        storages.append((size, address, tensor.untyped_storage()))
         return tensor
 
 
@@ -95,12 +99,14 @@ class Tensors(Arrays):
         ]
 
     @functools.cached_property
-    def openmp(self) -> tuple[int, int]:  # type: ignore[override]
+    def openmp(self) -> tuple[int, ...]:  # type: ignore[override]
         """PyTorch's threads spin between its own ops, so a second pool would fight them for the cores."""
         library = ctypes.CDLL(torch._C.__file__)
-        found = [getattr(library, name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
-        parallel, number = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found)  # type: ignore[arg-type]
-        return parallel, number
+        if pause := getattr(library, "omp_pause_resource_all", None):
+            # Otherwise a child would wait for ever for the threads that its parent had.
+            os.register_at_fork(before=functools.partial(pause, _SOFT_PAUSE))
+        found = [getattr(library, name, None) for name in _OPENMP]
+        return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found)  # type: ignore[arg-type]
 
     def address(self, array: Any) -> int:
         return int(array.data_ptr())

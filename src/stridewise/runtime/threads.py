@@ -3,6 +3,9 @@
 The caller works too, and waits only for workers that have joined the job, so a worker that is asleep
 or has no core delays nobody. Workers spin briefly after a job and then sleep. A caller that finds the
 pool busy runs its tasks itself.
+
+A job may borrow another library's OpenMP threads instead. Their barrier waits for every one of them,
+which takes milliseconds if one has no core, so they are passed over while such stalls are frequent.
 """
 
 from __future__ import annotations
@@ -15,14 +18,17 @@ from stridewise.errors import StridewiseError
 from stridewise.ir.dtypes import I32, I64
 from stridewise.ir.kernel import Builder, Function, Operand, Value
 from stridewise.ir.sizes import ceil_div
-from stridewise.runtime.words import LINE, WORD, Words, routine
+from stridewise.runtime import cores
+from stridewise.runtime.words import LINE, WORD, Words, clock, routine
 
 SYMBOL = "stridewise_threads"
 MAX_THREADS = 1024
 _STRIDE = 2 * LINE // WORD  # Words between things that different threads write.
-_OWNED, _STARTED, _PASSED_OVER = range(3)
-_JOB, _KERNEL, _PARAMETERS, _THREADS = range(_STRIDE, _STRIDE + 4)
-_NEXT, _END, _ASLEEP, _LOCK = 0, 1, _STRIDE, _STRIDE + 1  # The words of each thread's record.
+_OWNED, _STARTED, _PASSED_OVER, _CALLER_WORKED, _STALLS_PAID = range(5)
+_JOB, _KERNEL, _PARAMETERS, _THREADS, _CALLER, _CALLERS_CORE = range(_STRIDE, _STRIDE + 6)
+_NEXT, _END, _WORKING = range(3)  # The words of each thread's record.
+_ASLEEP, _LOCK, _HANDLE, _AVOIDED_CORE = range(_STRIDE, _STRIDE + 4)
+_PARALLEL, _THREAD_NUMBER, _TEAM_SIZE = range(3)  # The words of `openmp`.
 STATE_WORDS = 2 * _STRIDE * (MAX_THREADS + 1)
 _OPEN, _GENERATION = (
     1 << 31,
@@ -30,6 +36,9 @@ _OPEN, _GENERATION = (
 )  # The job word. Below these bits it counts the workers that have joined.
 _SPINS = 4000  # Around 100 microseconds.
 _WAKE_EVERY = 8
+# In nanoseconds: the shortest wait that is a stall, and how many stalls in a row are put down to chance.
+_STALL, _STALLS_FORGIVEN = 500_000, 8_000_000
+_STALL_SHARE = 16  # Beyond those, stalls may take one part in this many of the time.
 _SYSTEM = Path("/")
 
 
@@ -41,10 +50,10 @@ def thread_count(borrowed: bool = False) -> int:
                 f"expected STRIDEWISE_NUM_THREADS from 1 to {MAX_THREADS}, found {setting!r}"
             )
         return int(setting)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # A list has a count for each level of nesting. Like OpenMP, ignore a setting that makes no sense.
     openmp = "" if borrowed else os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(cores, MAX_THREADS, *_quotas(), (openmp.isdecimal() and int(openmp)) or cores)
+    return min(usable, MAX_THREADS, *_quotas(), (openmp.isdecimal() and int(openmp)) or usable)
 
 
 def _quotas() -> Iterator[int]:
@@ -91,15 +100,26 @@ def _work() -> Function:
 def _wake() -> Function:
     """wake(thread): wake its two children in the tree of the job's threads."""
     b = routine("wake", 1)
-    first = b.parameters[0] * 2 + 1
-    with b.count(first, b.op("min", first + 2, Words(b.symbol(SYMBOL))[_THREADS])) as child:
+    state, first = Words(b.symbol(SYMBOL)), b.parameters[0] * 2 + 1
+    with b.count(first, b.op("min", first + 2, state[_THREADS])) as child:
         record = _record(b, child)
         with (
             b.when(b.atomic("load", record.at(_ASLEEP)).ne(0)),
             b.when(b.atomic("xchg", record.at(_ASLEEP), 0).ne(0)),
         ):
+            if cores.CAN_STEER:
+                with b.when(record[_AVOIDED_CORE].ne(state[_CALLERS_CORE])):
+                    _steer(b, record)
             b.call("PyThread_release_lock", record[_LOCK])
     return b.function
+
+
+def _steer(b: Builder, record: Words) -> None:
+    """Keep a worker off the caller's core. Linux would often wake it just there, above all while BLAS's idle
+    threads spin on the others."""
+    state = Words(b.symbol(SYMBOL))
+    record[_AVOIDED_CORE] = state[_CALLERS_CORE]
+    b.call(cores.keep_off(), record[_HANDLE], state[_CALLERS_CORE], state[_CALLER])
 
 
 def _worker(work: Function, wake: Function) -> Function:
@@ -116,8 +136,10 @@ def _worker(work: Function, wake: Function) -> Function:
         with b.when(is_new(job)), b.when(b.atomic("cmpxchg", state.at(_JOB), job, job + 1).eq(job)):
             seen.set(job & -_GENERATION)
             with b.when(thread < state[_THREADS]):
+                record[_WORKING] = 1
                 b.call(wake, thread)
                 b.call(work, thread)
+                record[_WORKING] = 0
                 spins.set(0)
             b.atomic("add", state.at(_JOB), -1)
         b.effect("pause")
@@ -138,49 +160,84 @@ def _worker(work: Function, wake: Function) -> Function:
 def _team_member(work: Function) -> Function:
     """member(openmp): what each thread of an OpenMP team runs."""
     b = routine("team_member", 1)
-    thread = b.call(Words(b.parameters[0])[1], result=I32).cast(I64)
-    with b.when(thread < Words(b.symbol(SYMBOL))[_THREADS]):
+    state, timespec = Words(b.symbol(SYMBOL)), Words(b.stack(2 * WORD))
+    thread = b.call(Words(b.parameters[0])[_THREAD_NUMBER], result=I32).cast(I64)
+    with b.when(thread.eq(0)):
+        start = clock(b, timespec)
+        b.call(work, 0)
+        state[_CALLER_WORKED] = clock(b, timespec) - start
+    with b.otherwise(), b.when(thread < state[_THREADS]):
         b.call(work, thread)
     return b.function
 
 
+def _borrow(work: Function) -> Function:
+    """borrow(openmp): run the job on an OpenMP team, unless that has stalled too much. Returns whether."""
+    b = routine("borrow", 1)
+    state, openmp, timespec = Words(b.symbol(SYMBOL)), Words(b.parameters[0]), Words(b.stack(2 * WORD))
+    start = clock(b, timespec)
+    with b.when(state[_STALLS_PAID] - start > _STALLS_FORGIVEN * _STALL_SHARE):
+        b.leave(0)
+    b.call(openmp[_PARALLEL], b.symbol(_team_member(work)), openmp.address, 0, 0)
+    waited = clock(b, timespec) - start - state[_CALLER_WORKED]
+    with b.when(waited > b.op("max", state[_CALLER_WORKED], _STALL)):
+        debt = b.op("min", waited, 2 * _STALLS_FORGIVEN) * _STALL_SHARE  # The process may have been stopped.
+        state[_STALLS_PAID] = b.op("max", state[_STALLS_PAID], start) + debt
+    b.leave(1)
+    return b.function
+
+
 def build_run() -> Function:
-    """run(kernel, parameters, tasks, threads, urgent, openmp). Only an urgent job is always worth waking
-    threads for. `openmp` points to two functions (see `entry`) that lend another library's threads."""
-    work, wake = _work(), _wake()
-    b = routine("run", 6)
-    state, (kernel, parameters, tasks, threads, urgent, openmp) = Words(b.symbol(SYMBOL)), b.parameters
+    """run(kernel, parameters, first task, end, threads, urgent, openmp). Only an urgent job is always worth
+    waking threads for. `openmp` points to functions (see `entry`) that lend another library's threads."""
+    work, b = _work(), routine("run", 7)
+    state, (kernel, parameters, first, end, wanted, urgent, openmp) = Words(b.symbol(SYMBOL)), b.parameters
+    team, lends = b.variable(wanted), Words(openmp)[_PARALLEL].ne(0)
+    with b.when(lends & (wanted > 1)):
+        team.set(b.op("min", wanted, b.call(Words(openmp)[_TEAM_SIZE], result=I32).cast(I64)))
+    threads, tasks = team.get(), end - first
     with b.when(threads > 1), b.when(b.atomic("xchg", state.at(_OWNED), 1).eq(0)):
         state[_KERNEL], state[_PARAMETERS], state[_THREADS] = kernel, parameters, threads
         with b.count(0, threads) as thread:
             share = _record(b, thread)
-            share[_NEXT], share[_END] = tasks * thread // threads, tasks * (thread + 1) // threads
-        with b.when(Words(openmp)[0].ne(0)):
-            b.call(Words(openmp)[0], b.symbol(_team_member(work)), openmp, 0, 0)
-        with b.otherwise():
-            b.atomic("add", state.at(_JOB), _GENERATION + _OPEN)
-            _start_workers(b, state, threads, _worker(work, wake))
-            state[_PASSED_OVER] = state[_PASSED_OVER] + 1
-            with b.when(urgent.ne(0) | (state[_PASSED_OVER] >= _WAKE_EVERY)):
-                state[_PASSED_OVER] = 0
-                b.call(wake, 0)
-            b.call(work, 0)
-            _close_job(b, state)
+            share[_NEXT] = first + tasks * thread // threads
+            share[_END] = first + tasks * (thread + 1) // threads
+        borrowed = b.variable(0)
+        with b.when(lends):
+            borrowed.set(b.call(_borrow(work), openmp))
+        with b.when(borrowed.get().eq(0)):
+            _run_on_workers(b, state, work, urgent)
         b.atomic("xchg", state.at(_OWNED), 0)
         b.leave()
-    with b.count(0, tasks) as task:
+    with b.count(first, end) as task:
         b.call(kernel, parameters, task, 0)
     return b.function
+
+
+def _run_on_workers(b: Builder, state: Words, work: Function, urgent: Value) -> None:
+    wake = _wake()
+    if cores.CAN_STEER:
+        state[_CALLER], state[_CALLERS_CORE] = b.call("pthread_self"), cores.current(b)
+    _start_workers(b, state, state[_THREADS], _worker(work, wake))
+    b.atomic("add", state.at(_JOB), _GENERATION + _OPEN)
+    state[_PASSED_OVER] = state[_PASSED_OVER] + 1
+    with b.when(urgent.ne(0) | (state[_PASSED_OVER] >= _WAKE_EVERY)):
+        state[_PASSED_OVER] = 0
+        b.call(wake, 0)
+    b.call(work, 0)
+    _close_job(b, state)
 
 
 def _start_workers(b: Builder, state: Words, threads: Value, worker: Function) -> None:
     """A worker that fails to start never joins a job, which is all that comes of it."""
     with b.count(state[_STARTED] + 1, threads) as thread:
         state[_STARTED] = thread
-        lock = _record(b, thread)[_LOCK] = b.call("PyThread_allocate_lock")
+        record = _record(b, thread)
+        lock = record[_LOCK] = b.call("PyThread_allocate_lock")
         with b.when(lock.ne(0)):
             b.call("PyThread_acquire_lock", lock, 1)
-            b.call("PyThread_start_new_thread", b.symbol(worker), thread)
+            record[_AVOIDED_CORE] = -1
+            record[_HANDLE] = b.call("PyThread_start_new_thread", b.symbol(worker), thread)
 
 
 def _close_job(b: Builder, state: Words) -> None:
@@ -191,4 +248,21 @@ def _close_job(b: Builder, state: Words) -> None:
         b.effect("pause")
         spins.set(spins.get() + 1)
         with b.when(spins.get() > _SPINS):
-            b.call("sched_yield")  # The worker may be waiting for this very core.
+            spins.set(0)
+            if cores.CAN_STEER:
+                _rescue(b, state)
+            else:
+                b.call("sched_yield")  # The worker may be waiting for this very core.
+
+
+def _rescue(b: Builder, state: Words) -> None:
+    """Lend the caller's core to each worker that has lost its own in the midst of a task."""
+    state[_CALLERS_CORE] = cores.current(b)
+    with b.count(1, state[_THREADS]) as thread:
+        record = _record(b, thread)
+        with b.when(record[_WORKING].ne(0)), b.when(b.call(cores.progress(), record[_HANDLE]).eq(0)):
+            b.call(cores.pin(), record[_HANDLE], state[_CALLERS_CORE])
+            with b.loop():
+                b.stay(b.atomic("load", record.at(_WORKING)).ne(0))
+                b.call("sched_yield")
+            _steer(b, record)

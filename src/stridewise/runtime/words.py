@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from stridewise.ir.dtypes import I64
 from stridewise.ir.kernel import Builder, Operand, Value
 from stridewise.targets import lookup
@@ -12,6 +14,12 @@ LINE = 64
 
 def routine(name: str, arity: int) -> Builder:
     return Builder(name, (I64,) * arity, lookup("cpu"))
+
+
+def clock(b: Builder, timespec: Words, which: Operand = time.CLOCK_MONOTONIC) -> Value:
+    """Nanoseconds. It needs two words to work in."""
+    b.call("clock_gettime", which, timespec.address)
+    return timespec[0] * 10**9 + timespec[1]
 
 
 class Words:

@@ -66,6 +66,7 @@ class Launch:
     fallback: Launch | None = None  # What to run instead when a map or one of `aligned` is misaligned.
     aligned: tuple[tuple[Parameter, int], ...] = ()  # Addresses, and what each must be a multiple of.
     persistent: bool = False  # Blocks loop over the tasks, so one for each multiprocessor is enough.
+    overwrites: bool = False  # Whether it writes to an argument.
 
 
 class Result(NamedTuple):
@@ -104,8 +105,9 @@ class Assembler:
             block, scratch = Block(threads, shared, outline.cluster), 0
         tree = Schedule(tuple(body), tuple(operands.graph.nodes), team)
         report = outline.template, self.loads, self.traffic, outline.bulk_refusals
+        maps, overwrites = tuple(self.staging.maps), any(n.writes_argument for n in outline.group.nests)
         return Launch(
-            tree, operands.parameters, tasks, scratch, work, *report, block, tuple(self.staging.maps)
+            tree, operands.parameters, tasks, scratch, work, *report, block, maps, overwrites=overwrites
         )
 
     def _body(self) -> list[Statement]:
