@@ -107,6 +107,8 @@ class Failure(NamedTuple):
 class Graph:
     """Builds nodes, and holds them in order. Each method checks its operands' types."""
 
+    limit: float = MAX_NODES
+
     def __init__(self, symbols: Symbols | None = None) -> None:
         self.symbols = symbols  # Of the sizes that are symbolic.
         self.nodes: list[Node] = []
@@ -129,7 +131,7 @@ class Graph:
         )
 
     def _new(self, op: str, dtype: DType, shape: Shape, args: tuple[Node, ...], attr: Any) -> Node:
-        if len(self.nodes) >= MAX_NODES:
+        if len(self.nodes) >= self.limit:
             raise Untraceable(f"it unrolls to more than {MAX_NODES:,} operations")
         self.nodes.append(Node(self, op, dtype, shape, args, attr))
         return self.nodes[-1]
