@@ -21,6 +21,7 @@ from stridewise.dispatch.libraries import (
     layout_of,
 )
 from stridewise.errors import DeviceError, StridewiseError, Untraceable
+from stridewise.exclusive import exclusive
 from stridewise.explanation import text, watch
 from stridewise.explanation.parts import Explanation
 from stridewise.frontend.capture.session import Trace
@@ -141,6 +142,7 @@ class Case:
                 )
         return True
 
+    @exclusive
     def _plan(self, sizes: Sizes, host: Host) -> Plan:
         symbolic = self._symbolic(sizes)
         kind = (

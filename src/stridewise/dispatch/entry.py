@@ -18,6 +18,7 @@ from stridewise.ir import dtypes
 from stridewise.pipeline import Compilation, TracedCompilation
 from stridewise.runtime.arrays import Arrays
 from stridewise.runtime.native import CheckFailed, runtime
+from stridewise.signals import came_from_handler
 
 Entry = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -57,7 +58,8 @@ def recovery(
     wrote_early, early = graph.epoch > 0, {node.id + 1 for node in graph.effects if not node.epoch}
 
     def recover(error: Exception) -> object:
-        if isinstance(error, MemoryError) or (placement.target.gpu and isinstance(error, StridewiseError)):
+        is_final = MemoryError | StridewiseError if placement.target.gpu else MemoryError
+        if isinstance(error, is_final) or came_from_handler(error):
             raise error
         if isinstance(error, Deviation):
             deviated()
@@ -178,13 +180,21 @@ def _overlap_tests(trace: Trace, arrays: Sequence[str]) -> dict[str, str]:
 def _define(script: Script, form: Form, body: list[str], caught: str = "Exception") -> Entry:
     unpacking = f"({''.join(f'a{k}, ' for k in range(form.positional))}) = args"
     guards = [unpacking, *([] if form.flat or form.keywords else ["if kwargs: return MISS"]), *script.lines]
-    lines = ["try:", *(f"    {line}" for line in guards), f"except {caught}:", "    return MISS", *body]
-    namespace = {**script.constants, "__name__": __name__, "MISS": MISS, "PLAIN": PLAIN}
+    handler = [f"except {caught} as error:", "    return missed(error)"]
+    lines = ["try:", *(f"    {line}" for line in guards), *handler, *body]
+    namespace = {**script.constants, "__name__": __name__, "MISS": MISS, "PLAIN": PLAIN, "missed": _missed}
     exec(_compile("\n    ".join(["def entry(args, kwargs):", *lines])), namespace)
     entry: Entry = namespace.pop("entry")
     # Entries of different sizes share their text, but the interpreter specialises code to one namespace.
     entry.__code__ = entry.__code__.replace()
     return entry
+
+
+def _missed(error: Exception) -> object:
+    """A guard that raises has failed, unless it was only interrupted."""
+    if came_from_handler(error):
+        raise error
+    return MISS
 
 
 @functools.lru_cache(maxsize=64)

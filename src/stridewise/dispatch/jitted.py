@@ -15,6 +15,7 @@ from stridewise.dispatch.entry import MISS, PLAIN, Entry, Form, compiled_entry, 
 from stridewise.dispatch.libraries import is_cupy, is_foreign, is_tensor, trace_arrays
 from stridewise.dispatch.pickling import PicklesAsFunction
 from stridewise.errors import FallbackWarning, StridewiseError, Untraceable
+from stridewise.exclusive import exclusive
 from stridewise.explanation import text, watch
 from stridewise.explanation.causes import Assumptions
 from stridewise.explanation.parts import Explanation, name_of
@@ -127,6 +128,7 @@ class Jitted(Wrapper, PicklesAsFunction, Generic[P, R]):
     def _form(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Form:
         return Form(len(args), bool(kwargs), not kwargs and self._signature(*args) is not None)
 
+    @exclusive
     def compile(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], products: Products | None = None
     ) -> TracedCompilation:
@@ -153,23 +155,29 @@ class Jitted(Wrapper, PicklesAsFunction, Generic[P, R]):
             self._signature = runtime().signature
         if traps_errors():
             return PLAIN
-        if len(self._variants.get(key, ())) >= MAX_VARIANTS:
+        if len(known := self._variants.get(key, ())) >= MAX_VARIANTS:
             self.fall_back(
                 f"{definition_of(self.function)}: it has been traced for {MAX_VARIANTS} different values"
             )
             return PLAIN
         try:
-            compilation = self.compile(args, kwargs)
+            entry = self._new_entry(key, known, args, kwargs)
         except Refusal as refusal:
             reason, script, raised = str(refusal), refusal.script, refusal.raised
         else:
-            result = self.install(compilation, args, kwargs)(args, kwargs)
+            result = entry(args, kwargs)
             return PLAIN if result is MISS else result
         result = self.function(*args, **kwargs) if raised else PLAIN  # A mistake of the caller's raises here.
         self.fall_back(reason)
         form = self._form(args, kwargs)
         self._remember(key if form.flat else self._nested_key(args, kwargs), plain_entry(script, form))
         return result
+
+    @exclusive
+    def _new_entry(self, key: Any, known: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
+        if self._variants.get(key, ()) is not known:  # Another thread has compiled while this one waited.
+            return lambda args, kwargs: self(*args, **kwargs)
+        return self.install(self.compile(args, kwargs), args, kwargs)
 
     def install(self, compilation: TracedCompilation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
         """Link a compilation, and use it for the calls that are like this one."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from stridewise.codegen import machine
 from stridewise.codegen.emitter import emit
+from stridewise.exclusive import exclusive
 from stridewise.ir.kernel import Function
 from stridewise.runtime import disk, entry, pool, threads
 from stridewise.runtime.words import LINE, WORD
@@ -131,16 +131,10 @@ class _Table(np.ndarray[Any, Any]):
     needs: Any
 
 
-_creating = threading.Lock()
-_create = functools.cache(Runtime)
+_create = exclusive(functools.cache(Runtime))  # A cache alone would let racing threads make one each.
 
 
+@functools.cache
 def runtime() -> Runtime:
     """The one runtime of this process."""
-    with _creating:
-        return _create()
-
-
-os.register_at_fork(
-    before=_creating.acquire, after_in_parent=_creating.release, after_in_child=_creating.release
-)
+    return _create()

@@ -12,6 +12,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any, cast
 
 from stridewise.errors import LayoutError, Untraceable
+from stridewise.exclusive import exclusive
 from stridewise.frontend.capture.bytecode import raising_branches
 from stridewise.frontend.capture.functions import Functions
 from stridewise.frontend.capture.inline import Inliner
@@ -58,6 +59,7 @@ class Refusal(Exception):
         return self.__cause__
 
 
+@exclusive
 def trace(
     function: Callable[..., Any],
     args: tuple[Any, ...],
