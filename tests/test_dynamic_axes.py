@@ -5,7 +5,7 @@ import logging
 
 import numpy as np
 import pytest
-from dynamic_cases import CASES, COLUMNS, LINE, PLANE, ROWS, TABLE
+from dynamic_cases import CASES, CODES, COLUMNS, LINE, PLANE, ROWS, TABLE
 from harness import assert_equal, target_options
 from sized import SIZES, array_like, arrays_like, assert_runs_as, reloaded
 
@@ -150,6 +150,12 @@ def test_an_untraceable_function_runs_plainly():
     with pytest.warns(sw.FallbackWarning):
         program = sw.compile(lambda x: x[x > 0], LINE)
     assert_equal(program(np.array([1.0, -1.0])), np.ones(1))
+
+
+def test_a_library_call_that_returns_another_shape_runs_plainly():
+    program = sw.compile(np.bincount, CODES)
+    with pytest.warns(sw.FallbackWarning, match="library call"):
+        assert_equal(program(np.array([3, 3])), np.array([0, 0, 0, 2]))
 
 
 def test_changes_outside_and_to_numbers_are_seen(monkeypatch):

@@ -115,30 +115,34 @@ class Blueprint:
 
     def principal(self) -> Attempt:
         """The trace for typical sizes. Axes that the function needs to be equal are tied on the way."""
-        first, tie = None, None
+        failures, tie = [], None
         for sizes in _ladder(self.arguments.count):
-            for _ in range(len(sizes) + 2):
-                attempt = self.attempt(sizes)
-                if isinstance(attempt.outcome, Trace):
-                    return attempt
-                first = first or attempt
-                number, other = _demand(attempt)
-                if number is None or is_static(other) or _symbol(other) is not None:
-                    break
-                sizes = (*sizes[:number], hint(other), *sizes[number + 1 :])  # As for `np.diff(x) * y`.
-            if number is not None and (is_static(other) or _symbol(other) is not None):
+            attempt = self._solved(sizes)
+            if isinstance(attempt.outcome, Trace):
+                return attempt
+            failures.append(attempt)
+            number, other = _demand(attempt)
+            if number is not None and _is_lone(other):
                 tie = number, _symbol(other), hint(other)
-            if all(relation == "!=" for _, relation in attempt.symbols.conditions()) and tie:
+            if tie and all(relation == "!=" for _, relation in attempt.symbols.conditions()):
                 break  # Other sizes would take the same course.
-        assert first
-        if tie:
-            tied = replace(self, arguments=self.arguments.tied(*tie))
-            first = tied.principal()
-            if isinstance(first.outcome, Trace) or first.outcome.raised or _needs_size(first.outcome):
-                self.arguments = tied.arguments
-                return first
-            return self.attempt(next(_ladder(self.arguments.count)))
-        return first
+        if not tie:
+            return failures[0]
+        tied = replace(self, arguments=self.arguments.tied(*tie))
+        attempt = tied.principal()
+        if isinstance(attempt.outcome, Trace) or attempt.outcome.raised:  # A plain function needs no ties.
+            self.arguments = tied.arguments
+        return attempt
+
+    def _solved(self, sizes: Sizes) -> Attempt:
+        """An attempt near these sizes, at which an axis that must equal a formula does: `np.diff(x) * y`."""
+        for _ in range(len(sizes) + 1):
+            attempt = self.attempt(sizes)
+            number, other = _demand(attempt)
+            if number is None or _is_lone(other):
+                break
+            sizes = (*sizes[:number], hint(other), *sizes[number + 1 :])
+        return attempt
 
     def explore(self, principal: Attempt) -> list[Attempt]:
         """Attempts that between them serve all the sizes that probing finds. In case there are too many,
@@ -146,6 +150,7 @@ class Blueprint:
         found, seen, count = [principal], {principal.sizes}, len(principal.sizes)
 
         def probes(least: int) -> Iterator[Sizes]:
+            yield from [(least,) * count] * (least < 2)
             yield from (sizes for attempt in found for sizes in _neighbours(attempt, least))  # It grows.
             yield from itertools.product(range(least, 4), repeat=count) if count < 4 else ()
 
@@ -219,10 +224,14 @@ def _symbol(size: Any) -> int | None:
     return size.symbols.slots.get(size.text) if type(size) is Size else None
 
 
+def _is_lone(size: int) -> bool:
+    return is_static(size) or _symbol(size) is not None
+
+
 def _demand(attempt: Attempt) -> tuple[int | None, int]:
     """The symbol that a failed trace last found unequal to another size, dynamic if any, and that size."""
-    refusal = attempt.outcome
-    assert isinstance(refusal, Refusal)
+    if isinstance(refusal := attempt.outcome, Trace):
+        return None, 0
     latest_first = attempt.symbols.unequal[::-1]
     for pair in sorted(latest_first, key=lambda pair: any(map(is_static, pair))):
         for size, other in (pair, pair[::-1]):

@@ -48,7 +48,7 @@ class Plan(NamedTuple):
 
 
 class Case:
-    """`entry` takes a call's arguments. If it `has_function`, it may ask for that to be run plainly."""
+    """`entry` takes a call's arguments. With a way to `fall_back`, it may ask for a plain run."""
 
     def __init__(
         self,
@@ -56,11 +56,11 @@ class Case:
         trace: Trace,
         arity: int,
         options: Options,
-        has_function: bool,
+        fall_back: Callable[[str], None] | None = None,
         probe: Callable[[Explanation], Probe] | None = None,
     ) -> None:
         self.trace, self._name, self._options = trace, name, options
-        self._arity, self._has_function, self._probe = arity, has_function, probe
+        self._arity, self._fall_back, self._probe = arity, fall_back, probe
         self._symbols = trace.graph.symbols or Symbols()
         self._fits = self._symbols.tester()
         inputs, constants = trace.script.inputs, trace.script.constants
@@ -77,19 +77,19 @@ class Case:
         self._plans: dict[Any, list[Plan]] = {}
         self._placed: dict[Host, dict[int, Any]] = {}
         self.entry: Entry = planned_entry(
-            trace, arity, self._given, self._by_layouts, self._find, has_function
+            trace, arity, self._given, self._by_layouts, self._find, bool(fall_back)
         )
 
     def watched_entry(self) -> Entry:
         """The entry that `explain`, `profile` or `check` wants, if one of them is watching."""
         if not (watcher := watch.current()):
             return self.entry
-        if not watcher.probe and self._has_function:
+        if not watcher.probe and self._fall_back:
             return lambda args, kwargs: PLAIN
         if not watcher.probe:
             watcher.notes[f"{self._name} was loaded from a file, so it has no plain function"] = None
             return self.entry
-        same = self._name, self.trace, self._arity, self._options, self._has_function
+        same = self._name, self.trace, self._arity, self._options, self._fall_back
         return watcher.double(self, lambda: Case(*same, watcher.probe)).entry
 
     def explanation(self, sizes: Sequence[int], host: Host) -> Explanation:
@@ -157,14 +157,18 @@ class Case:
         run = compilation.link(len(self.trace.script.inputs), probe=probe)
         serves = (compilation.graph.symbols or Symbols()).tester()  # Linking may have added guards.
         graph, checks = self.trace.graph, sum(node.op == "check" for node in compilation.graph.effects)
-        if checks > 1 and not (self._has_function or graph.epoch or compilation.placement.is_asynchronous):
+        if checks > 1 and not (self._fall_back or graph.epoch or compilation.placement.is_asynchronous):
             run = self._failing_in_order(run, host)
         run = run if host is NUMPY else host.wrapped(self._with_constants(run, host), self._written)
-        plan = Plan(run, recovery(compilation, lambda: None, self._has_function), host.overlaps, serves)
+        plan = Plan(run, recovery(compilation, self._deviated, bool(self._fall_back)), host.overlaps, serves)
         if sum(map(len, list(self._plans.values()))) >= MAX_PLANS:
             self._plans.clear()
         self._plans.setdefault(kind, []).append(plan)
         return plan
+
+    def _deviated(self) -> None:
+        if self._fall_back:
+            self._fall_back("the shape of a library call's result is not as it was traced")
 
     def _failing_in_order(self, run: Callable[..., Any], host: Host) -> Callable[..., Any]:
         """Kernels report any one of the checks that fail, where the function would have stopped at the first.

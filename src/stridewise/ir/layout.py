@@ -122,8 +122,9 @@ class TensorSpec:
             )
         if len(strides) != len(shape):
             raise LayoutError(f"expected one stride for each axis of shape {shape}, found {strides}")
-        if order is not None and sorted(order) != list(range(len(shape))):
-            raise LayoutError(f"expected each axis of shape {shape} once in order, found {tuple(order)}")
+        order = tuple(order) if order is not None and len(order) else None
+        if order and sorted(order) != list(range(len(shape))):
+            raise LayoutError(f"expected each axis of shape {shape} once in order, found {order}")
         dtype = dtypes.BF16.numpy if isinstance(dtype, str) and dtype == "bfloat16" else dtype
         known = dtypes.from_numpy(np.dtype(dtype))
         if known is None or not np.dtype(dtype).isnative:

@@ -180,7 +180,7 @@ class _Dynamic(OfCases, _FromFunction):
 
     def _case(self, trace: Trace, arity: int) -> Case:
         trace.forget_examples()
-        return Case(self._name, trace, arity, self._function.options, has_function=True)
+        return Case(self._name, trace, arity, self._function.options, self._function.fall_back)
 
     def _missed(self, args: tuple[Any, ...]) -> Any:
         sizes = self._blueprint.arguments.sizes_in(args, self._name)

@@ -46,7 +46,7 @@ class Contents:
 
     def cases(self) -> tuple[Case, ...]:
         traces = [each.outcome for each in self.attempts if isinstance(each.outcome, Trace)]
-        return tuple(Case(self.name, trace, self.arity, self.options, has_function=False) for trace in traces)
+        return tuple(Case(self.name, trace, self.arity, self.options) for trace in traces)
 
     def explanation(self) -> Explanation:
         """Of the plan for typical sizes."""
@@ -55,7 +55,7 @@ class Contents:
             from stridewise.saved import tensors
 
             host = tensor_host(tensors.require_device(trace.place))
-        case = Case(self.name, trace, self.arity, self.options, has_function=False)
+        case = Case(self.name, trace, self.arity, self.options)
         return case.explanation(self.attempts[0].sizes, host)
 
 

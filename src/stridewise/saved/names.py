@@ -37,7 +37,7 @@ _LISTED: list[tuple[str, Any, str]] = [
     (
         "numpy.",
         np,
-        "argpartition argsort convolve corrcoef correlate cov digitize dot einsum inner interp lexsort "
+        "argpartition argsort convolve corrcoef correlate cov digitize dot einsum inner interp kron lexsort "
         "median nanmedian nanpercentile nanquantile partition percentile quantile searchsorted sort "
         "tensordot vdot",
     ),

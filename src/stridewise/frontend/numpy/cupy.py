@@ -16,12 +16,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from stridewise.errors import Untraceable
+from stridewise.errors import StridewiseError, Untraceable
 from stridewise.frontend.capture.library import Output, Session
 from stridewise.frontend.capture.script import example_of, is_number
 from stridewise.frontend.capture.trees import leaves
 from stridewise.frontend.numpy import NumpyTracing
-from stridewise.frontend.numpy.calls import Dialect
+from stridewise.frontend.numpy.calls import Dialect, assigned, view_at
 from stridewise.frontend.numpy.geometry import NumpyArray, NumpyDType, Order, significant_strides
 from stridewise.frontend.numpy.storage import Input, Inputs
 from stridewise.frontend.numpy.trace import MAKERS, names
@@ -35,7 +35,7 @@ _TAKE_AN_ORDER = names(
     "array asarray asanyarray asfortranarray astype copy empty empty_like eye full full_like ones ones_like "
     "require zeros zeros_like"
 )
-HOST_ONLY_CALLS = names("assignment view")  # See `storage`.
+_HOST_ONLY_CALLS = names("assignment view")  # See `storage`.
 
 
 def _cupy() -> Any:
@@ -66,6 +66,8 @@ class CupyDialect(Dialect):
         return value if type(value) is _cupy().ndarray else np.asarray(value)
 
     def runnable(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if function in (assigned, view_at):
+            raise StridewiseError("expected NumPy's arrays, as the program makes a view that only NumPy can")
         own, kind = _in_cupy(function), _cupy().ndarray
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -151,7 +153,7 @@ class CupyTracing(NumpyTracing):
     def finish(self, results: Sequence[Any]) -> list[Output]:
         outputs = super().finish(results)
         for node in self.graph.effects:
-            if node.op == "call" and node.attr.name in HOST_ONLY_CALLS:
+            if node.op == "call" and node.attr.name in _HOST_ONLY_CALLS:
                 raise Untraceable(f"it needs a {node.attr.name} that only NumPy can make")
             if node.op == "check" and node.attr.error is ValueError and node.attr not in self.raised_by_user:
                 raise Untraceable(f'CuPy may not raise NumPy\'s error "{node.attr.message}"')

@@ -20,7 +20,7 @@ from stridewise.ir import sizes
 from stridewise.ir.graph import Failure
 
 _INLINED = (
-    "angle astype atleast_1d atleast_2d atleast_3d average block column_stack cross cumulative_prod "
+    "angle astype atleast_1d atleast_2d atleast_3d block column_stack cross cumulative_prod "
     "delete diagflat ediff1d insert piecewise polyder require "
     "cumulative_sum diag diff dstack fill_diagonal fix gradient hstack isclose iscomplex isfortran isneginf "
     "isposinf isreal ix_ kron logspace meshgrid nan_to_num nancumprod nancumsum nanprod nansum outer "
@@ -130,6 +130,16 @@ def tri(trace: Trace, N: Any, M: Any = None, k: Any = 0, dtype: Any = float, **o
         return _inline(np.tri, trace, N, M, k, dtype, **options)
     rows, columns = (trace.call(np.arange, n) for n in (N, N if M is None else M))
     return (rows[:, None] + k >= columns).astype(dtype)
+
+
+@rule(np.average)
+def average(
+    trace: Trace, a: Any, axis: Any = None, weights: Any = None, returned: Any = False, **options: Any
+) -> Any:
+    """Without weights, NumPy's source makes a scalar of the count, which a dynamic axis does not have."""
+    if weights is None and returned is False and trace.graph.symbols:
+        return trace.call(np.mean, a, axis, **options)
+    return _inline(np.average, trace, a, axis, weights, returned, **options)
 
 
 @rule(np.stack)

@@ -6,7 +6,9 @@ import functools
 import itertools
 import math
 import operator
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -214,7 +216,11 @@ class _Call:
         """The examples for the operands, and the outcome."""
         call, examples = self.described, [self._example(operand, trial) for operand in self.operands]
         args, kwargs = map_leaves(lambda x: trial[x] if type(x) is Size else x, (call.args, call.kwargs))  # type: ignore[index]
-        with np.errstate(all="ignore"):
+        has_data = all(self.trace.has_example(operand.node) for operand in self.operands)
+        with (
+            np.errstate(all="ignore"),
+            nullcontext() if has_data else warnings.catch_warnings(action="ignore"),
+        ):
             return examples, replace(call, args=args, kwargs=kwargs).outcome(self.trace.dialect)(*examples)
 
 

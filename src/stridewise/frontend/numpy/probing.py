@@ -28,7 +28,7 @@ Trial = dict[int, int]
 
 _SMALL, _LARGER = 4, 260  # The least of those numbers: the second for calls like `np.partition(x, 100)`.
 _SPREAD = 19
-_MAX_TIED = 8
+_MAX_TIED, _MAX_FACTORS = 8, 4
 
 
 def invented(alias: Alias, trial: Trial, invertible: bool) -> NumpyArray:
@@ -87,8 +87,8 @@ def _features(count: int) -> Iterator[Callable[[Sequence[int]], int]]:
     def of(function: Callable[..., int], *places: int) -> Callable[[Sequence[int]], int]:
         return lambda extents: function(*(extents[k] for k in places))
 
-    for number in range(1, count + 1):
-        for places in itertools.combinations(range(count), number):
+    for number in range(1, _MAX_FACTORS + 1):
+        for places in itertools.combinations_with_replacement(range(count), number):
             yield of(lambda *factors: math.prod(factors), *places)
     yield from (of(lambda n: n // 2, k) for k in range(count))
     for function in (min, max, lambda a, b: a + b, lambda a, b: abs(a - b)):
