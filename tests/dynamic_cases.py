@@ -114,6 +114,7 @@ CASES = {
     "free_product": (lambda a, b: a @ b, ROWS, COLUMNS),
     "any_product": (lambda a, b: np.maximum(a.T @ b, 0), *[TensorSpec((None, None), "float32")] * 2),
     "sorts": (lambda x: (np.sort(x, 0) * 2, np.argsort(x, None, kind="stable"), np.median(x, 1)), ROWS),
+    "partition": (lambda x: np.partition(x, len(x) // 2)[len(x) // 2], LINE),
     "spectra": (lambda x: np.fft.irfft(np.fft.rfft(x) * 2, len(x)) + np.abs(np.fft.fft(x)), LINE),
     "convolve": (lambda x: (np.convolve(x, TABLE[0]), np.convolve(x, TABLE[1], "same")), LINE),
     "linalg": (lambda x: np.linalg.solve(x @ x.T + np.eye(len(x)), x) + np.linalg.svdvals(x).sum(), ROWS),

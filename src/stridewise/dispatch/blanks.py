@@ -58,14 +58,12 @@ class Attempt:
 
 
 class _Released(weakref.ref[Any]):
+    """An object among the arguments of `compile`, which a later trace needs only if it is still there."""
+
     @staticmethod
     def suits(value: Any) -> bool:
-        return bool(type(value).__weakrefoffset__) and type(value) not in (
-            Blank,
-            FunctionType,
-            set,
-            frozenset,
-        )
+        is_kept = type(value) in (Blank, FunctionType, set, frozenset)
+        return bool(type(value).__weakrefoffset__) and not is_kept
 
     def get(self) -> Any:
         if (value := self()) is None:

@@ -163,9 +163,8 @@ def _of_tensors(compilation: TracedCompilation) -> tuple[Trace, TracedCompilatio
     devices = {str(tensor.device) for tensor in tensors}
     outputs, layouts = list(map(Output, compilation.outputs)), dict(enumerate(map(layout_of, tensors)))
     place = min(devices, key=lambda device: device == "cpu")
-    return replace(
-        compilation.trace, graph=compilation.graph, outputs=outputs, layouts=layouts, place=place
-    ), compilation
+    trace = replace(compilation.trace, graph=compilation.graph, outputs=outputs, layouts=layouts, place=place)
+    return trace, compilation
 
 
 class _Dynamic(OfCases, _FromFunction):

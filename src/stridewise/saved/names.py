@@ -37,7 +37,7 @@ _LISTED: list[tuple[str, Any, str]] = [
     (
         "numpy.",
         np,
-        "argpartition argsort convolve corrcoef correlate cov digitize dot einsum inner interp kron lexsort "
+        "argpartition argsort convolve corrcoef correlate cov digitize dot einsum inner interp lexsort "
         "median nanmedian nanpercentile nanquantile partition percentile quantile searchsorted sort "
         "tensordot vdot",
     ),
@@ -67,6 +67,8 @@ _LISTED: list[tuple[str, Any, str]] = [
         np,
         "bool complex64 complex128 float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64",
     ),
+    # A dynamic size among the arguments of these can keep them from being traced.
+    ("numpy.", np, "diag kron pad roll tile tril triu"),
     ("stridewise.", calls, "assigned element fill_and_call view_at"),
 ]
 

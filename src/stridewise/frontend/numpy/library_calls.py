@@ -176,14 +176,10 @@ class _Call:
         self.described = LibraryCall(function, args, kwargs, restores, changes)
 
     def _admit(self, value: Any) -> Any:
+        if is_size(value):
+            return value.extent
         if not _is_passed(value):
-            return (
-                value.extent
-                if is_size(value)
-                else value
-                if type(value) is Size
-                else _static(self.trace, value)
-            )
+            return value if type(value) is Size else _static(self.trace, value)
         if id(value) not in self._slots:
             self._slots[id(value)] = Slot(len(self.operands))
             self.operands.append(_operand(self.trace, value, any(value is x for x in self.written)))
@@ -234,9 +230,8 @@ def call_library(trace: Trace, function: Any, args: tuple[Any, ...], kwargs: dic
     may_deviate = call.name in _MAY_DEVIATE or call.module == "numpy.lib.scimath"
     if on_data and may_deviate and trace.graph.epoch:  # The plain function could not start afresh.
         raise Untraceable(f"it changes an argument, and then what {call.name} returns depends on array data")
-    kinds = [type(x.traced) is Symbol and x.traced.is_dynamic for x in call.operands]
-    if kinds and all(kinds):  # It makes an array of that many elements, or so.
-        raise NeedsSize
+    if nodes and all(type(x.traced) is Symbol and x.traced.is_dynamic for x in call.operands):
+        raise NeedsSize  # As for `np.hanning(n / 2)`, a float decides the result's shape.
     tried = probing.trials(call.run, extents) if extents else [{}]
     examples, outcome = call.run(tried[0])
     found, (result, copies) = leaves(outcome), outcome

@@ -11,7 +11,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -48,14 +48,28 @@ def invented(alias: Alias, trial: Trial, invertible: bool) -> NumpyArray:
 
 def trials(run: Callable[[Trial], Any], extents: Sequence[int]) -> list[Trial]:
     """Sizes at which a call works. Raises its error if it needs two extents to be equal that are not."""
-    least = _SMALL if _works(run, dict.fromkeys(extents, _SMALL)) else _LARGER
-    groups = _equal_groups(run, extents, least)
-    found, draw = [], random.Random(0)
-    for _ in range(3):  # Each with its mirror image, so that any two extents come in both orders.
-        numbers = draw.sample(range(max(_SPREAD, len(groups))), len(groups))
-        for spread in (numbers, [max(_SPREAD, len(groups)) - n for n in numbers]):
-            found.append({x: least + n for group, n in zip(groups, spread, strict=True) for x in group})
-    return found
+    for least in (_SMALL, _LARGER):
+        if _works(run, dict.fromkeys(extents, least)):
+            groups = _equal_groups(run, extents, least)
+            return [
+                {extent: n for group, n in zip(groups, spread, strict=True) for extent in group}
+                for spread in _spreads(len(groups), least)
+            ]
+    # The extents must be related as they really are, as in `np.partition(x, len(x) // 2)`.
+    symbols = next(extent.symbols for extent in cast(Any, extents) if not sizes.is_static(extent))
+    values = (
+        dict(zip(symbols.slots, spread, strict=True)) for spread in _spreads(len(symbols.slots), _LARGER)
+    )
+    return [dict(zip(extents, sizes.Binding(symbols, each)(tuple(extents)), strict=True)) for each in values]
+
+
+def _spreads(count: int, least: int) -> Iterator[list[int]]:
+    """Sets of distinct numbers, each with its mirror image, so that any two come in both orders."""
+    draw, width = random.Random(0), max(_SPREAD, count)
+    for _ in range(3):
+        numbers = draw.sample(range(width), count)
+        yield [least + n for n in numbers]
+        yield [least + width - n for n in numbers]
 
 
 def _works(run: Callable[[Trial], Any], trial: Trial) -> bool:
@@ -70,7 +84,6 @@ def _equal_groups(run: Callable[[Trial], Any], extents: Sequence[int], least: in
     distinct = {extent: least + k for k, extent in enumerate(extents)}
     if len(extents) > _MAX_TIED or _works(run, distinct):
         return [[extent] for extent in extents]
-    run(dict.fromkeys(extents, least))
     choices = itertools.product((least, least + 1), repeat=len(extents))
     working = [trial for choice in choices if _works(run, trial := dict(zip(extents, choice, strict=True)))]
     groups: dict[Shape, list[int]] = {}
