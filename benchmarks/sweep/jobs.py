@@ -45,7 +45,7 @@ def _torch_namespace() -> SimpleNamespace:
     import torch
 
     spellings = {
-        "astype": lambda x, dtype: x.to(dtype),
+        "astype": lambda x, dtype: x.to(dtype, copy=True),
         "max": lambda x, axis=(), keepdims=False: torch.amax(x, axis, keepdims),
         "min": lambda x, axis=(), keepdims=False: torch.amin(x, axis, keepdims),
         "var": lambda x, axis: torch.var(x, axis, correction=0),

@@ -174,3 +174,11 @@ def test_narrow_arrays_in_other_layouts(columns):
 
 def test_a_scan_over_two_axes_keeps_its_tiny_one():
     assert_same(lambda x: x.cumsum(), np.arange(150.0).reshape(3, 50).T, exact=True)
+
+
+@pytest.mark.parametrize("columns", [2, 7, 16, 59])
+@pytest.mark.parametrize("dtype", ["u1", ">f4", "f8", "?"])
+def test_a_short_broadcast_row_is_repeated(columns, dtype):
+    x, row = data(1001, columns), (np.arange(columns) % 5).astype(dtype)
+    assert_same(lambda x, row: x * row + 1, x, row, exact=True)
+    assert "repeated" in sw.compile(np.multiply, x, row).explain()

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from stridewise.fusion.nest import Access, Buffer, Kind, Nest, axes_of, volume
 from stridewise.ir import sizes
+from stridewise.ir.dtypes import SIGNED
 from stridewise.ir.graph import Node, reachable
 from stridewise.ir.index import Axis, Index
 from stridewise.ir.kernel import Space
@@ -32,6 +33,7 @@ from stridewise.schedule.staging import Staging
 from stridewise.schedule.task import Task
 from stridewise.schedule.teams import Block, pack
 from stridewise.schedule.tree import (
+    MAX_VECTOR_BYTES,
     Await,
     Check,
     Evaluate,
@@ -44,7 +46,8 @@ from stridewise.schedule.tree import (
     Walk,
 )
 
-_STREAMING_BYTES = 32 << 20  # A kernel that touches more than this leaves nothing useful in the cache.
+# A kernel that touches more than these waits for memory; and leaves nothing useful in the cache.
+_PREFETCHING_BYTES, _STREAMING_BYTES = 32 << 20, 64 << 20
 _AHEAD = 4096  # Bytes.
 
 
@@ -113,6 +116,7 @@ class Assembler:
     def _body(self) -> list[Statement]:
         outline, staging = self.outline, self.staging
         setup = [statement for stage, nest in outline.nests() for statement in self._begin_share(stage, nest)]
+        setup += [statement for each in outline.repeated.items() for statement in self._repeat(*each)]
         tiles, tiled = self._tiles()
         pipeline = None
         if outline.bulk:
@@ -129,9 +133,25 @@ class Assembler:
         """What fills tiles of scratch, and the outermost loop over those."""
         tiles: list[Statement] = []
         for load, lane in self.outline.staged.items():
-            tiles.append(self.staging.transpose(load, lane, self._streams()))
+            tiles.append(self.staging.transpose(load, lane, self._exceeds(_PREFETCHING_BYTES)))
             self._note(load.attr, Walk.TRANSPOSED)
         return tiles, self.outline.transposed
+
+    def _repeat(self, load: Node, period: int) -> list[Statement]:
+        """Lay a short row out in scratch again and again, so that a vector may start anywhere in it."""
+        operands, lane, size = self.operands, self.outline.lane, load.dtype.size
+        assert lane
+        place, length = Axis(period + MAX_VECTOR_BYTES // size), operands.parameter((lane, "period"), period)
+        buffer = self.task.reserve(place.extent * size, {}, load)
+        translator = self.task.translator([place], place)
+        source = Access(load.attr.buffer, load.attr.address.substitute({lane: Index.of(place)}))
+        value, _ = translator.site(source, SIGNED[size], operands.true)
+        fill = self._stores(translator, [Result(Access(buffer, Index({place: size})), value)])
+        turns = operands.term("quotient", operands.counter(lane), length, attr=True)
+        self.task.windows[buffer] = self.task.windows[buffer]._replace(origins={lane: operands.mul(turns, length)})
+        self.staging.incoming[load.attr] = Access(buffer, Index({lane: size}), load.attr.swapped)
+        self._note(load.attr, Walk.REPEATED)
+        return self._loops([place], place, fill)
 
     def _note(self, access: Access, walk: Walk) -> None:
         self.loads.setdefault(access.buffer, {})[walk] = None
@@ -161,8 +181,8 @@ class Assembler:
             total += min(sum(each.values()), span, key=hint)
         return total
 
-    def _streams(self) -> Node:
-        return self.operands.parameter("stream", sizes.minimum(self.traffic // _STREAMING_BYTES, 1))
+    def _exceeds(self, size: int) -> Node:
+        return self.operands.parameter(("exceeds", size), sizes.minimum(self.traffic // size, 1))
 
     def _begin_share(self, stage: Stage, nest: Nest) -> list[Statement]:
         """Find this task's share of a split reduction, and start it from the identity if it is added into."""
@@ -263,7 +283,7 @@ class Assembler:
             dense = site.attr.walk in (Walk.FORWARD, Walk.INTERLEAVED) and all(values)
             fresh = access.buffer not in self.task.windows and access.buffer.node.op != "argument"
             stream = (
-                self._streams() if dense and fresh and not combiner and not self.operands.spaces else None
+                self._exceeds(_STREAMING_BYTES) if dense and fresh and not combiner and not self.operands.spaces else None
             )
             stores[site] = Store(site, tuple(values), combiner, stream)
         return list(stores.values())
@@ -278,10 +298,8 @@ class Assembler:
         leading: dict[Buffer, Node] = {}
         loads = [load for other in passes for nest in other.nests for load in nest.loads]
         for load in sorted(loads, key=_lead):
-            strides = load.attr.address.terms
-            dense = (
-                strides.get(lane) == load.dtype.size or translator.walks.get(load.attr) is Walk.INTERLEAVED
-            )
+            strides, size = load.attr.address.terms, load.dtype.size
+            dense = strides.get(lane) in (size, -size) or translator.walks.get(load.attr) is Walk.INTERLEAVED
             if dense and set(strides) == set(translator.loops) and load.attr not in self.handed_over:
                 leading[load.attr.buffer] = load
         stores = any(
@@ -289,13 +307,22 @@ class Assembler:
         )
         prefetches: list[Statement] = []
         for load in leading.values():
-            address, ahead = load.attr.address, _AHEAD // (4 if outline.transposed else 1)
-            if (len(passes) > 1 and outline.outer) or outline.rereads_rows:
-                pitch = address.terms[outline.outer[-2 if outline.rereads_rows else -1]]
-                ahead = pitch * max(_AHEAD // 2 // abs(hint(pitch)), 1)
-            pointer = translator.pointer(load.attr._replace(address=address + ahead), load.dtype.size)
-            prefetches.append(Prefetch(*pointer, address.terms[lane], self._streams() if stores else None))
+            address = load.attr.address
+            ahead = address + self._distance(address, translator.loops, len(passes) > 1)
+            pointer = translator.pointer(load.attr._replace(address=ahead), load.dtype.size)
+            wanted = self._exceeds(_PREFETCHING_BYTES) if stores else None
+            prefetches.append(Prefetch(*pointer, abs(address.terms[lane]), wanted))
         return prefetches
+
+    def _distance(self, address: Index, loops: list[Axis], revisits: bool) -> int:
+        """How many bytes ahead to prefetch."""
+        outline, backward = self.outline, hint(address.terms[loops[-1]]) < 0
+        row = loops[-2] if len(loops) > 1 and (outline.rereads_rows or backward) else None
+        row = outline.outer[-1] if revisits and outline.outer else row
+        if not row:
+            return _AHEAD // (4 if outline.transposed else 1) * (-1 if backward else 1)
+        pitch = address.terms[row]
+        return pitch * max(_AHEAD // 2 // abs(hint(pitch)), 1)
 
 
 def _lead(load: Node) -> tuple[bool, int]:

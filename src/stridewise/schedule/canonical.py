@@ -10,22 +10,27 @@ from itertools import accumulate, pairwise
 from stridewise.fusion.groups import Group
 from stridewise.fusion.nest import Kind, Nest, Terms, axes_of, index_of, is_tiny, volume
 from stridewise.fusion.order import without_tiny_tail
+from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis, Index, Quotient
 from stridewise.ir.sizes import hint, is_static
 from stridewise.schedule.tree import MAX_RUN
+from stridewise.targets import Target
 
 _LANES, _FLAT_GATHER_COST = 12, 100  # Lanes of a typical vector, given that wide types have fewer.
-_SHORT_ROW, _MIN_MASKED_ROW = 32, 5
+_SHORT_ROW, _MIN_MASKED_ROW, _REPEATED_ROW = 32, 5, 60
 _MAX_UNROLLED_COST = 1600
 _GATHER_COST, _STORE_COST = 30, 32
 
 
-def canonicalise(terms: Terms, group: Group) -> Group:
+def canonicalise(terms: Terms, group: Group, target: Target) -> Group:
     group = _merge_axes(terms, group)
     if any(nest.is_product for nest in group.nests):
         return group
+    rows = None if target.gpu else _short_rows(group)
+    if rows and all(_repeats(group, index, rows[1]) for index in _broken_by_rows(group, *rows)):
+        return _flatten(terms, group, *rows)
     if not (unrolled := _axes_to_unroll(group)):
-        return _flatten(terms, group)
+        return _flatten(terms, group, *rows) if rows and _is_better_gathered(group, *rows) else group
     nests = group.nests
     for axis in unrolled:
         nests = tuple(copy for nest in nests for copy in _unroll(terms, nest, axis))
@@ -83,20 +88,46 @@ def _act_as_one(group: Group, indices: list[Index], slow: Axis, fast: Axis) -> b
     )
 
 
-def _flatten(terms: Terms, group: Group) -> Group:
-    """Short rows of a body too long to unroll would leave most lanes idle. One axis for both keeps them
-    busy, at the price of a gather for each operand that is not contiguous across rows."""
+def _short_rows(group: Group) -> tuple[Axis, Axis] | None:
+    """The last two axes of a pointwise group, if the last is too short to keep vectors busy."""
     *_, slow, fast = None, None, *group.largest.axes
     alike = all(nest.kind is Kind.STORE and set(nest.axes) == group.outer for nest in group.nests)
-    if not (slow and fast and alike and is_tiny(fast)):
-        return group
+    return (slow, fast) if slow and fast and alike and is_static(fast.extent) and fast.extent <= _REPEATED_ROW else None
+
+
+def _broken_by_rows(group: Group, slow: Axis, fast: Axis) -> list[Index]:
     indices = {index for nest in group.nests for index in nest.indices()}
-    gathers = sum(not _act_as_one(group, [index], slow, fast) for index in indices)
-    cost = sum(nest.cost for nest in group.nests)
-    if (cost + _FLAT_GATHER_COST * gathers) * fast.extent >= cost * _LANES:
-        return group
+    return [i for i in indices if not i.is_affine or not _act_as_one(group, [i], slow, fast)]
+
+
+def _repeats(group: Group, index: Index, fast: Axis) -> bool:
+    """Whether an index is only ever the address of a contiguous row that is broadcast."""
+    users = [term for nest in group.nests for term in nest.terms if index_of(term) == index]
+    return bool(users) and all(_is_whole(term) and index.terms == {fast: term.dtype.size} for term in users)
+
+
+def _is_whole(term: Node) -> bool:
+    return term.op == "load" and term.args[0].op == "constant"
+
+
+def period_of(load: Node, lane: Axis) -> int | None:
+    """The n of a load of element `lane % n` of a short row."""
+    terms, size = load.attr.address.terms, load.dtype.size
+    for n in (atom.divisor for atom in terms if isinstance(atom, Quotient) and is_static(atom.divisor)):
+        if n <= _REPEATED_ROW and _is_whole(load) and terms == (Index.of(lane) % n * size).terms:
+            return n
+    return None
+
+
+def _is_better_gathered(group: Group, slow: Axis, fast: Axis) -> bool:
+    """Whether a body too long to unroll gains more from full vectors than it pays in gathers."""
+    cost, gathers = sum(nest.cost for nest in group.nests), len(_broken_by_rows(group, slow, fast))
+    return (cost + _FLAT_GATHER_COST * gathers) * fast.extent < cost * _LANES
+
+
+def _flatten(terms: Terms, group: Group, slow: Axis, fast: Axis) -> Group:
     both = Index.of(Axis(slow.extent * fast.extent))
-    return _merge_axes(terms, group.substitute(terms, {slow: both // fast.extent, fast: both % fast.extent}))
+    return group.substitute(terms, {slow: both // fast.extent, fast: both % fast.extent})
 
 
 def _axes_to_unroll(group: Group) -> list[Axis]:

@@ -32,6 +32,10 @@ class GpuOutline(Outline):
         self.width, self.cluster, self.slice = 1, 1, 0
         super().__init__(group, escaping)
 
+    @property
+    def repeated(self) -> dict[Node, int]:
+        return {}
+
     def lane_of(self, stage: Stage) -> Axis | None:
         lane = super().lane_of(stage)
         # A team can scan a row together, except in 16-bit floats, whose every step must round in order.

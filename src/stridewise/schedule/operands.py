@@ -18,11 +18,10 @@ from stridewise.ir.index import Atom, Axis, Index, Lookup, Quotient
 from stridewise.ir.kernel import ANY_MEMORY, Bounds, Memory, Space
 from stridewise.ir.layout import Layout
 from stridewise.ir.sizes import is_static, maximum, minimum
-from stridewise.schedule.tree import Site, Walk
+from stridewise.schedule.tree import MAX_RUN, Site, Walk
 from stridewise.targets import BUFFER_WORD, MAX_BUFFER_BYTES
 
 _VECTOR = 16
-_MAX_RUN = 16
 _MAX_SPARSE_RUN = 4  # Beyond this, a wide load pays only if most of each run is wanted.
 _NEAR = 4  # Elements. Addresses this close share a pointer.
 _BY_LITERAL = frozenset({"floordiv", "mod", "fmod", "shl", "shr", "pow"})  # Far cheaper with a known operand.
@@ -130,7 +129,7 @@ class Translator:
         for access, dtype in accesses:
             address, stride = access.address, self._stride(access.address)
             run, left = divmod(stride, dtype.size) if is_static((stride, address.constant)) else (0, 0)
-            if 1 < run <= _MAX_RUN and not left and not self._is_indexed(address):
+            if 1 < run <= MAX_RUN and not left and not self._is_indexed(address):
                 aligned = access._replace(address=Index(address.terms, address.constant % dtype.size))
                 families.setdefault((aligned, dtype.size, run), []).append(access)
         self._runs = {}
@@ -282,7 +281,7 @@ class Translator:
         return total
 
     def _factor(self, atom: Atom, factor: int, unit: int) -> Node:
-        longest = _MAX_RUN * unit if atom is self.lane and unit > 1 else unit
+        longest = MAX_RUN * unit if atom is self.lane and unit > 1 else unit
         if is_static(factor) and unit <= abs(factor) <= longest:
             return self.operands.integer(factor)
         return self.operands.parameter((atom, factor), factor)
@@ -295,7 +294,7 @@ class Translator:
             numerator, divisor = self._index(atom.numerator, False), atom.divisor
             by = (
                 operands.integer(divisor)
-                if is_static(divisor) and divisor <= _MAX_RUN
+                if is_static(divisor) and divisor <= MAX_RUN
                 else operands.parameter(atom, divisor)
             )
             return operands.term("quotient", numerator, by, attr=atom.numerator.low >= 0)

@@ -14,6 +14,7 @@ from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis
 from stridewise.ir.sizes import hint
 from stridewise.schedule.bulk import Bulk
+from stridewise.schedule.canonical import period_of
 from stridewise.schedule.stages import Stage, assign_stages
 from stridewise.schedule.tiles import FOLDED, LANE, REREAD, SUMMED, TRANSPOSED, choose_tiles
 from stridewise.schedule.tree import TRANSPOSE_BLOCK
@@ -77,6 +78,12 @@ class Outline:
         loads = {(load.attr.buffer, load.attr.address) for nest in self.group.nests for load in nest.loads}
         row = self.outer[-2]
         return any(row in at.terms and (buffer, at + at.terms[row]) in loads for buffer, at in loads)
+
+    @property
+    def repeated(self) -> dict[Node, int]:
+        """The loads that go round one short row as the lanes advance, and its length."""
+        loads = (x for nest in self.group.nests for x in nest.loads if not self.group.stores(x.attr.buffer))
+        return {load: n for load in loads if self.lane and (n := period_of(load, self.lane))}
 
     @property
     def tasks(self) -> int:

@@ -22,7 +22,7 @@ def schedule(terms: Terms, group: Group, escaping: Collection[Buffer], target: T
 
     TMA has not been timed against ordinary loads, so "auto" chooses it only to feed tensor cores.
     """
-    group, gpu = canonicalise(terms, group), target.gpu
+    group, gpu = canonicalise(terms, group, target), target.gpu
     if not gpu:
         launch = assemble_products(terms, group, escaping, target) or assemble_chain(
             terms, group, escaping, target

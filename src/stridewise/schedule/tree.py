@@ -49,6 +49,7 @@ class Walk(enum.Enum):
     STRIDED = "strided, so gathered lane by lane"
     INDEXED = "indexed, so gathered lane by lane"
     TRANSPOSED = "transposed, a tile at a time"  # These reach the lanes by way of scratch.
+    REPEATED = "a short row, repeated in the cache"
     FACTOR = "streamed through a matrix product"
     BULK = "copied to shared memory by TMA"
 
