@@ -21,6 +21,7 @@ from typing import Any
 
 from stridewise import reproducer, targets
 from stridewise.errors import StridewiseError
+from stridewise.exclusive import exclusive
 from stridewise.frontend.capture.session import Trace
 from stridewise.fusion.plan import Plan, fuse
 from stridewise.ir.graph import Graph, Node
@@ -46,6 +47,7 @@ class Compilation:
     def target(self) -> targets.Target:
         return self.placement.target
 
+    @exclusive
     def link(self, inputs: int, boxed: bool = False, probe: Probe | None = None) -> Callable[..., Any]:
         """Lower, emit and load the kernels that no cache holds, and join them up."""
         linker = self.placement.linker(self.graph)
@@ -72,6 +74,7 @@ class Compilation:
         return failure
 
 
+@exclusive
 def compile_graph(
     graph: Graph, outputs: Sequence[Node], options: Options, arrays: Arrays = NDARRAYS
 ) -> Compilation:

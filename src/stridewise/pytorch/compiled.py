@@ -15,6 +15,7 @@ from torch._functorch._aot_autograd import graph_compile
 from torch.autograd import forward_ad, profiler
 
 from stridewise.errors import Deviation, StridewiseError
+from stridewise.exclusive import exclusive
 from stridewise.explanation import text, watch
 from stridewise.explanation.parts import Explanation
 from stridewise.explanation.watch import WATCHERS
@@ -92,6 +93,7 @@ class CompiledGraph:
             self._replanned = [f"{self.name} was planned again: {cause}"]
             text.LOG.info("%s", *self._replanned)
 
+    @exclusive
     def plan(self, inputs: Sequence[Any]) -> tuple[Imported, Compilation]:
         """Import and plan for calls like this one."""
         with reproducing(lambda: self._reproducer(inputs), expected=RuntimeError):

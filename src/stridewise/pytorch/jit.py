@@ -53,6 +53,8 @@ class _Function(torch.nn.Module):
         unwrapped: dict[str, Any] = {"__call__": _orig_module_call, "__getattr__": _orig_module_getattr}
         with (
             mock.patch.multiple(torch.nn.Module, **unwrapped),
+            mock.patch.object(fx._symbolic_trace, "_is_fx_tracing_flag", False),
+            _compiling(False),  # The function takes the branches that it takes plainly.
             fx.traceback.preserve_node_meta(),
             torch.autograd.set_detect_anomaly(
                 True, check_nan=False
@@ -61,6 +63,11 @@ class _Function(torch.nn.Module):
         ):
             self.trace(library)
         return tuple(library.results)
+
+
+def _compiling(flag: bool) -> Any:
+    """While FX traces without this flag, a call of `torch.compile`'s on any other thread raises."""
+    return mock.patch.object(torch.compiler, "_is_compiling_flag", flag)
 
 
 def compile_call(
@@ -121,7 +128,7 @@ def _compile_call(
         return graph
 
     try:
-        wrapped = aot_module_simplified(
+        wrapped: Callable[..., Any] = _compiling(True)(aot_module_simplified)(
             cast(fx.GraphModule, _Function(trace)),
             tensors,
             cast(Any, compiler),
