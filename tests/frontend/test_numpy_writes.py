@@ -100,3 +100,10 @@ def test_a_failure_finds_the_earlier_writes_made_and_no_others(function, shared)
             with pytest.raises(error):
                 run(*args)
         assert_equal(mine, theirs)
+
+
+def test_a_boolean_element_takes_the_truth_of_a_one_element_array():
+    def function(x, y):
+        x[1] = y
+
+    assert_same(function, np.zeros(3, bool), np.full((1, 1), 0.5))

@@ -258,7 +258,8 @@ def setitem(trace: Trace, x: Array, key: Any, value: Any) -> None:
     if not subscript.arrays:
         if type(value) is Array and value.storage is view.storage and value.alias == view.alias:
             return  # The last step of `x[key] += y`.
-        if subscript.may_be_element and not view.ndim and type(value) is Array and value.ndim:
+        is_sequence = type(value) is Array and value.ndim and (dtype is not BOOL or set(value.shape) != {1})
+        if subscript.may_be_element and not view.ndim and is_sequence:
             raise ValueError("setting an array element with a sequence.")
         view.write(fitted(trace, stored(trace, value, dtype), view.shape))
         require_copy_first(view, value)
