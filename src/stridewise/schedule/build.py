@@ -148,7 +148,9 @@ class Assembler:
         value, _ = translator.site(source, SIGNED[size], operands.true)
         fill = self._stores(translator, [Result(Access(buffer, Index({place: size})), value)])
         turns = operands.term("quotient", operands.counter(lane), length, attr=True)
-        self.task.windows[buffer] = self.task.windows[buffer]._replace(origins={lane: operands.mul(turns, length)})
+        self.task.windows[buffer] = self.task.windows[buffer]._replace(
+            origins={lane: operands.mul(turns, length)}
+        )
         self.staging.incoming[load.attr] = Access(buffer, Index({lane: size}), load.attr.swapped)
         self._note(load.attr, Walk.REPEATED)
         return self._loops([place], place, fill)
@@ -283,7 +285,9 @@ class Assembler:
             dense = site.attr.walk in (Walk.FORWARD, Walk.INTERLEAVED) and all(values)
             fresh = access.buffer not in self.task.windows and access.buffer.node.op != "argument"
             stream = (
-                self._exceeds(_STREAMING_BYTES) if dense and fresh and not combiner and not self.operands.spaces else None
+                self._exceeds(_STREAMING_BYTES)
+                if dense and fresh and not combiner and not self.operands.spaces
+                else None
             )
             stores[site] = Store(site, tuple(values), combiner, stream)
         return list(stores.values())

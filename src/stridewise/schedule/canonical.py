@@ -92,7 +92,11 @@ def _short_rows(group: Group) -> tuple[Axis, Axis] | None:
     """The last two axes of a pointwise group, if the last is too short to keep vectors busy."""
     *_, slow, fast = None, None, *group.largest.axes
     alike = all(nest.kind is Kind.STORE and set(nest.axes) == group.outer for nest in group.nests)
-    return (slow, fast) if slow and fast and alike and is_static(fast.extent) and fast.extent <= _REPEATED_ROW else None
+    return (
+        (slow, fast)
+        if slow and fast and alike and is_static(fast.extent) and fast.extent <= _REPEATED_ROW
+        else None
+    )
 
 
 def _broken_by_rows(group: Group, slow: Axis, fast: Axis) -> list[Index]:
