@@ -235,7 +235,7 @@ def check(program, target="cpu", route="jit", strict=True):
         got = observe(_compiled(function, route, target_options(target) | {"strict": strict}), args)
     if route == "aten" and any(want.bumped):  # AOTAutograd would remake the views of a changed input.
         for outcome in (got, want):
-            outcome.outputs[0][:] = [x.contiguous() for x in outcome.outputs[0]]
+            outcome.outputs[0][:] = [x.contiguous() for x in tensors(outcome.outputs[0])]
     assert_close((got.outputs[0], got.arguments), (want.outputs[0], want.arguments), exact=True)
     assert_close(got.outputs[1], want.outputs[1], scale=20)
     _assert_near(got.gradients, want.gradients)
