@@ -53,7 +53,7 @@ class Loaded(OfCases):
         if all(changes) and DYNAMIC_AXIS not in changes[0]:
             raise StridewiseError(
                 f"{name} was saved for other arguments: {changes[0]}. Only arrays, floats, and ints that "
-                "decide no shape may change between calls. Compile and save it for these arguments too."
+                "serve as numbers may change between calls. Compile and save it for these arguments too."
             )
         for refusal in outcomes:
             if isinstance(refusal, Refusal) and refusal.__cause__:
