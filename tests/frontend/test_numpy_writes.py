@@ -85,11 +85,15 @@ def fails_after_a_call_has_read_a_write(x, y, index, matrix):
     return inverse, chosen
 
 
+@pytest.mark.parametrize("saved", [False, True])
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("function", [fails_before_a_call_reads_a_write, fails_after_a_call_has_read_a_write])
-def test_a_failure_finds_the_earlier_writes_made_and_no_others(function, shared):
+def test_a_failure_finds_the_earlier_writes_made_and_no_others(function, shared, saved, tmp_path):
     compiled, x = sw.jit(function, strict=True), np.arange(5.0)
     good = x, x[::-1] if shared else x + 1, np.array([1, 2]), np.eye(2)
+    if saved:
+        sw.compile(function, *good).save(tmp_path / "program")
+        compiled = sw.load(tmp_path / "program")
     assert_equal(compiled(*twin(good)), function(*twin(good)))
     for error, bad in (
         (IndexError, (np.array([1, 9]), good[3])),

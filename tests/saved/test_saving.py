@@ -231,7 +231,10 @@ def test_a_failure_raises_numpys_type_with_the_line(function, x, i, error, messa
     program, array = reloaded(sw.compile(function, LINE, CODES)), np.array(x)
     with pytest.raises(error, match=rf"dynamic_cases.py:\d+: .*{message}"):
         program(array, np.array(i))
-    assert array.tolist() == x
+    plain = np.array(x)
+    with pytest.raises(Exception):  # noqa: B017 (only what it leaves behind matters)
+        function(plain, np.array(i))
+    assert array.tolist() == plain.tolist()
 
 
 def test_a_librarys_own_errors_pass_through():

@@ -84,6 +84,7 @@ class Blueprint:
     outputs: Sequence[TensorSpec] | None
     products: Products
     history: History = field(default_factory=History)
+    has_function: bool = True  # Whether the program can run it plainly.
 
     def _blanks(self, sizes: Sequence[int], overlap: bool = False) -> tuple[Any, ...]:
         args = replace_leaves(self.args, lambda leaf: type(leaf) is _Released, _Released.get)
@@ -99,7 +100,10 @@ class Blueprint:
         args = self._blanks([symbols.new(k, n) if n > 1 else n for k, n in enumerate(sizes)], overlap)
 
         def library(session: Any) -> BlankTracing:
-            return BlankTracing(session, self.products, symbols, sizes)
+            tracing = BlankTracing(session, self.products, symbols, sizes)
+            if not self.has_function:
+                tracing.inputs.stand_alone()
+            return tracing
 
         try:
             traced = trace(self.function, args, {}, library, self.history, self.outputs)

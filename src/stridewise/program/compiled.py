@@ -94,7 +94,7 @@ class _FromFunction(Program):
         from stridewise.saved.contents import Contents
 
         for ints_vary in (True, False):
-            blueprint = replace(self._blueprint, history=History(ints_vary))
+            blueprint = replace(self._blueprint, history=History(ints_vary), has_function=False)
             if isinstance((principal := blueprint.principal()).outcome, Trace):
                 options, arity = self._function.options, len(blueprint.args)
                 yield Contents(self._name, options, arity, blueprint.arguments, blueprint.explore(principal))

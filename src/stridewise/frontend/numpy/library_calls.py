@@ -228,7 +228,7 @@ def call_library(trace: Trace, function: Any, args: tuple[Any, ...], kwargs: dic
     if on_data and (call.name in _DATA_DEPENDENT or (function is np.where and len(args) == 1)):
         raise Untraceable(DATA_DEPENDENT_SHAPE)
     may_deviate = call.name in _MAY_DEVIATE or call.module == "numpy.lib.scimath"
-    if on_data and may_deviate and trace.graph.epoch:  # The plain function could not start afresh.
+    if on_data and may_deviate and trace.inputs.spoil_a_rerun:
         raise Untraceable(f"it changes an argument, and then what {call.name} returns depends on array data")
     if nodes and all(type(x.traced) is Symbol and x.traced.is_dynamic for x in call.operands):
         raise NeedsSize  # As for `np.hanning(n / 2)`, a float decides the result's shape.

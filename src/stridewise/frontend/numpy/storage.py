@@ -289,6 +289,16 @@ class Inputs:
         self._written: list[Input] = []
         self._tangled: list[Input] = []  # Written, and free to overlap any other input.
         self._clock = 0
+        self.stands_alone = False
+
+    def stand_alone(self) -> None:
+        """The program will have no plain function to run afresh when it fails."""
+        self.stands_alone, self.graph.before_fallible = True, self._catch_up
+
+    @property
+    def spoil_a_rerun(self) -> bool:
+        """Whether the plain function, run afresh after a failure here, would find its arguments changed."""
+        return bool(self.graph.epoch) and not self.stands_alone
 
     def add(self, example: NumpyArray | Blank, slot: int) -> Input:
         for written in self._written:
@@ -337,6 +347,6 @@ class Inputs:
         self.graph.before_fallible = self._catch_up
 
     def _catch_up(self) -> None:
-        """After a flush the plain function can't start afresh, so a failure must find earlier writes made."""
+        """Where the plain function can't start afresh, a failure must find earlier writes made."""
         if any(storage.dirty for storage in self._written):
             self.flush()

@@ -170,7 +170,8 @@ class Trace(abc.ABC):
         graph, holds = self.graph, self.graph.cast(value, BOOL)
         failure, raising = self.raising_branch, True
         # The plain function then starts afresh, to raise its own error, so nothing may be written yet.
-        if not failure and not graph.epoch and (outcome := self.session.raising_outcome()) is not None:
+        may_check = not failure and not self.inputs.spoil_a_rerun
+        if may_check and (outcome := self.session.raising_outcome()) is not None:
             raising, failure = outcome
             self.raised_by_user.add(failure)
         if failure:
