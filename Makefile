@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-long test-install conformance fuzz bench test-gpu bench-gpu
+.PHONY: demo test lint test-long test-install conformance fuzz bench sweep test-gpu bench-gpu
 
 demo: .venv/has-stridewise
 	$(BIN)/python examples/demo.py
@@ -38,6 +38,9 @@ bench: .venv/has-bench
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.products
 	$(BIN)/python -m benchmarks.models
+
+sweep: .venv/has-bench
+	$(BIN)/python -m benchmarks.sweep
 
 # These two need an NVIDIA GPU and a CUDA build of PyTorch. compute-sanitizer comes with the CUDA toolkit.
 # The tests of CuPy run if it is installed.
