@@ -59,9 +59,9 @@ def assert_runs(main, function, *args, exact=False, scale=1.0):
     assert_equal(got, want, exact, scale)
 
 
-def assert_exported(function, *args, exact=False, scale=1.0, gpu=LONG, flags=()):
+def assert_exported(function, *args, exact=False, scale=1.0, gpu=LONG):
     """The module gives NumPy's results on the CPU, and for a `gpu` compiles for gfx942. Returns its text."""
     text = export(function, *args)
-    assert_runs(load(text, *flags), function, *args, exact=exact, scale=scale)
-    assert not gpu or compiled(text, [*GFX942, *flags])
+    assert_runs(load(text), function, *args, exact=exact, scale=scale)
+    assert not gpu or compiled(text, GFX942)
     return text

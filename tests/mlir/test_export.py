@@ -14,6 +14,7 @@ from stridewise import TensorSpec
 
 RNG = np.random.default_rng(0)
 WEIGHTS = RNG.standard_normal((16, 48), np.float32) / 4
+MASK = WEIGHTS > 0
 TAPS = np.uint8([1, 200, 3])
 
 
@@ -183,7 +184,7 @@ def test_sixteen_bit_floats_round_after_each_op():
 
 def test_numbers_and_captured_arrays_are_constants_and_every_result_is_returned():
     def function(arrays, scale):
-        y = arrays["x"] * (1 - scale) + WEIGHTS[::-2, :3] * TAPS
+        y = arrays["x"] * (1 - scale) + WEIGHTS[::-2, :3] * TAPS * MASK[:8, :3]
         return {
             "y": y,
             "again": y,

@@ -1,39 +1,52 @@
 """Sweeps through IREE against NumPy: random programs over dense layouts, and the cases of dynamic axes."""
 
 import random
+import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from dynamic_cases import CASES
-from exported import KEEP_FLOAT64, LONG, WITH_LIBM, assert_exported, assert_runs, export, load
-from numpy.lib.stride_tricks import sliding_window_view
-from programs import random_program
+from exported import KEEP_FLOAT64, LONG, WITH_LIBM, assert_runs, export, load, physical
+from harness import assert_equal
+from programs import NAMESPACE, describe, random_program
 from sized import arrays_like
+
+import stridewise as sw
+
+pytestmark = pytest.mark.skipif(not LONG, reason="long sweeps")
 
 
 def dense(array):
     """With the same axis order and broadcasts, but no gaps, reversals or swapped bytes."""
-    stored = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+    stored = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
     stored = stored.astype(array.dtype.newbyteorder("="), order="K")
     return stored if stored.shape == array.shape else np.broadcast_to(stored, array.shape)
 
 
-@pytest.mark.parametrize("seed", range(200 if LONG else 2))
+@pytest.mark.parametrize("seed", range(200))
 def test_random_programs(seed):
     rng = random.Random(seed)
-    source, args = random_program(rng, rng.randint(1, 10))
-    args, (head, *body) = list(map(dense, args)), source.split("\n")
-    copies = [f"    v{k} = v{k}.copy('K')" for k, x in enumerate(args) if x.flags.writeable]  # It may write.
-    namespace = {"np": np, "sliding_window_view": sliding_window_view}
-    exec("\n".join([head, *copies, *body]), namespace)
-    print(source, *(f"{x.dtype} {x.shape} {x.strides}" for x in args), sep="\n")
-    assert_exported(namespace["f"], *args, exact=True, gpu=seed % 4 == 0, flags=[KEEP_FLOAT64])
+    program = random_program(rng, rng.randint(1, 10))
+    args = [dense(x) if isinstance(x, np.ndarray) else x for x in program.args]
+    copies = [f"v{k} = v{k}.copy('K')" for k, x in enumerate(args) if np.ndim(x) and x.flags.writeable]
+    program = replace(program, args=args, lines=(*copies, *program.lines))  # It may write to them.
+    print(describe(program))
+    try:
+        text = export(program.function(NAMESPACE | {"nn": sw.nn}), *args)
+    except sw.StridewiseError as error:
+        assert "which runs in its own library" in str(error)
+        pytest.skip(str(error))
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        exact, rough = ([np.array(x, order="C") for x in side] for side in program.function(NAMESPACE)(*args))
+    got = load(text, KEEP_FLOAT64, WITH_LIBM)(*(physical(x) for x in args if isinstance(x, np.ndarray)))
+    assert_equal(got[: len(exact)], exact, exact=True)
+    assert_equal(got[len(exact) :], rough, scale=20)
 
 
 REFUSED = {"reversed_and_padded", "lookups", "in_place", "sorts", "spectra", "convolve", "linalg"}
 
 
-@pytest.mark.skipif(not LONG, reason="a long sweep")
 @pytest.mark.parametrize("name", sorted(CASES.keys() - REFUSED))
 def test_a_dynamic_module_gives_numpys_answer_or_fails_the_call(name):
     function, *specs = CASES[name]

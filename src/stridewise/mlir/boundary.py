@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn, cast
 from stridewise.errors import LayoutError, StridewiseError
 from stridewise.frontend.composites import Term
 from stridewise.ir import dtypes
-from stridewise.ir.dtypes import BOOL, F64, I64
+from stridewise.ir.dtypes import BOOL, F64, I64, U8
 from stridewise.ir.graph import Graph, Node, reachable
 from stridewise.ir.layout import Layout, Shape, TensorSpec
 from stridewise.ir.ops import OPS
@@ -58,7 +58,8 @@ def _frame(given: Given) -> Layout:
         n if stride != 0 or n == 0 else 1 for n, stride in zip(layout.shape, layout.strides, strict=True)
     )
     if given.elements is not None:
-        if (frame := replace(layout, shape=shape)).may_overlap:
+        dtype = U8 if layout.dtype is BOOL else layout.dtype  # MLIR's versions differ on how i1 is packed.
+        if (frame := replace(layout, dtype=dtype, shape=shape)).may_overlap:
             raise LayoutError(f"{given.label}: MLIR can't express an array that overlaps itself. Copy it.")
         return frame
     if layout.swapped:
@@ -107,17 +108,13 @@ class Values:
     def _read(self, user: Node, memory: Node, layout: Layout) -> Node:
         graph = self.graph
         while memory.op == "alias":
-            layout = Layout(layout.dtype, layout.shape, layout.strides, layout.offset + memory.attr.offset)
-            memory = memory.args[0]
+            memory, layout = memory.args[0], replace(layout, offset=layout.offset + memory.attr.offset)
         value, frame = (
             self._input(memory.attr) if memory.op == "argument" else (self._values[memory], memory.attr)
         )
         size, steps = frame.dtype.size, (layout.offset, *layout.address().terms.values())
-        if (
-            layout.dtype.size != size
-            or layout.swapped != frame.swapped
-            or not all(divides(size, step) for step in steps)
-        ):
+        is_aligned = all(divides(size, step) for step in steps)
+        if (layout.dtype.size, layout.swapped) != (size, frame.swapped) or not is_aligned:
             _refuse(user, f"a view of {frame.numpy_dtype} as {layout.numpy_dtype}", "Use astype, or shifts.")
         value = graph.view(value, layout.shape, frame.locate(layout.address()))
         if BOOL in (value.dtype, layout.dtype):

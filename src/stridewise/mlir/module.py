@@ -17,8 +17,7 @@ from stridewise.mlir.dynamic import Extents
 from stridewise.mlir.operations import Operations
 from stridewise.mlir.text import Block, Tensor, declared, listed, literal, operands, quoted
 
-_MAX_INLINE = 64  # Elements. A larger constant is a resource, at the end of the text.
-_ALIGNMENT = (64).to_bytes(4, "little")  # A resource begins with the alignment that it needs.
+_MAX_INLINE = 64  # Elements. A larger constant gets a function of its own, out of the reader's way.
 
 
 def module(
@@ -29,7 +28,7 @@ def module(
     specs: Sequence[TensorSpec] | None = None,
 ) -> str:
     """`inputs` has an array or a number for each slot. Without `specs`, results have their logical shapes."""
-    values, block, resources = Values(graph, inputs, outputs), Block(), list[str]()
+    values, block = Values(graph, inputs, outputs), Block()
     given = [values.given(node.attr) for node in values.parameters]
     arguments = [
         Tensor(block.fresh(array.label), declared(node.dtype), node.shape)
@@ -38,25 +37,15 @@ def module(
     extents = Extents(block, graph.symbols or Symbols(), arguments, [array.layout.shape for array in given])
     notes = [_note(x.name, spec_of(array.layout)) for x, array in zip(arguments, given, strict=True)]
     results = _laid_out(values, specs, notes)
-    returned = _body(block, values, arguments, results, resources)
+    returned = _body(block, values, arguments, results)
     extents.assert_guards()
 
-    parameters = ", ".join(
-        [*(f"{x.name}: {x.type}" for x in arguments), *(f"{n}: index" for n in extents.extra)]
-    )
-    types = ", ".join(x.type for x in returned)
+    parameters = [f"{x.name}: {x.type}" for x in arguments] + [f"{n}: index" for n in extents.extra]
+    signature = f"({', '.join(parameters)}) -> ({', '.join(x.type for x in returned)})"
     body = block.braced(f"return {operands(*returned)}" if returned else "return")
-    functions = [f"func.func @main({parameters}) -> ({types}) {body}", *block.functions.values()]
+    functions = "\n\n".join([f"func.func @main{signature} {body}", *block.functions.values()])
     header = filter(None, [f"{quoted(name)}, exported by Stridewise.", *notes, *extents.meanings])
-    lines = [
-        *(f"// {line}" for line in header),
-        "module {",
-        textwrap.indent("\n\n".join(functions), "  "),
-        "}",
-    ]
-    if resources:
-        lines += ["{-#", "  dialect_resources: { builtin: {", ",\n".join(resources), "  } }", "#-}"]
-    return "\n".join([*lines, ""])
+    return "".join(f"// {line}\n" for line in header) + f"module {{\n{textwrap.indent(functions, '  ')}\n}}\n"
 
 
 def _laid_out(values: Values, specs: Sequence[TensorSpec] | None, notes: list[str]) -> list[Node]:
@@ -77,31 +66,29 @@ def _note(name: str, spec: TensorSpec) -> str:
     return f"{name} is an array of shape {spec.shape}, with {' and '.join(facts)}." if facts else ""
 
 
-def _body(
-    block: Block, values: Values, arguments: list[Tensor], results: list[Node], resources: list[str]
-) -> list[Tensor]:
-    roots = [*values.checks, *results]
-    leaves = {
-        node: tensors.bitcast(block, x, node.dtype)
-        for node, x in zip(values.parameters, arguments, strict=True)
-    }
+def _body(block: Block, values: Values, arguments: list[Tensor], results: list[Node]) -> list[Tensor]:
+    roots, pairs = [*values.checks, *results], zip(values.parameters, arguments, strict=True)
+    leaves = {node: tensors.bitcast(block, x, node.dtype) for node, x in pairs}
     for node in reachable(roots):
         if node.op == "literal":
-            leaves[node] = _literal(block, node, values.given(node.attr), resources)
+            leaves[node] = _literal(block, node, values.given(node.attr))
     operations = Operations(block, leaves)
     operations.compute(roots)
     return [tensors.bitcast(block, operations.tensor(node), declared(node.dtype)) for node in results]
 
 
-def _literal(block: Block, node: Node, given: Given, resources: list[str]) -> Tensor:
-    elements = np.asarray(given.elements[tuple(map(slice, node.shape))], node.dtype.numpy)
+def _literal(block: Block, node: Node, given: Given) -> Tensor:
+    dtype, shape = node.dtype, node.shape
+    elements = np.asarray(given.elements[tuple(map(slice, shape))], dtype.numpy)
 
     def spelled(item: Any) -> str:
-        return listed(map(spelled, item)) if isinstance(item, list) else literal(item, node.dtype)
+        return listed(map(spelled, item)) if isinstance(item, list) else literal(item, dtype)
 
     if node.size <= _MAX_INLINE:
-        value = f"dense<{spelled(elements.tolist())}>"
-    else:
-        value = f"dense_resource<data{len(resources)}>"
-        resources.append(f'    data{len(resources)}: "0x{(_ALIGNMENT + elements.tobytes()).hex().upper()}"')
-    return block.tensor(f"arith.constant {value} :", given.label, node.dtype, node.shape)
+        return block.tensor(
+            f"arith.constant dense<{spelled(elements.tolist())}> :", given.label, dtype, shape
+        )
+    inner, name = Block(), f"constant_{node.attr}"
+    x = inner.tensor(f'arith.constant dense<"0x{elements.tobytes().hex()}"> :', given.label, dtype, shape)
+    block.functions[name] = f"func.func private @{name}() -> {x.type} {inner.braced(f'return {x}')}"
+    return block.tensor(f"func.call @{name}() : () ->", given.label, dtype, shape)

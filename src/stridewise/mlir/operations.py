@@ -70,17 +70,13 @@ class Operations:
             return tensors.empty(self.block, node.dtype, node.shape)
         if node.op == "constant":
             return tensors.filled(self.block, node.attr, node.dtype, node.shape)
-        access = self.access(node)
-        if access and {k for k, extent in enumerate(node.shape) if extent != 1} <= {
-            *access[1]
-        }:  # No broadcast.
-            x, axes = access
-            if (moved := [k for k in axes if k is not None]) != sorted(moved):
-                x = tensors.transpose(
-                    self.block, self._squeezed(x, axes)[0], sorted(range(len(moved)), key=moved.__getitem__)
-                )
-            return tensors.reshape(self.block, x, node.shape)
-        return self._elementwise(node, [])
+        access, long = self.access(node), {axis for axis, extent in enumerate(node.shape) if extent != 1}
+        if not access or long - {*access[1]}:  # It takes index arithmetic, or a broadcast.
+            return self._elementwise(node, [])
+        x, axes = access[0], [axis for axis in access[1] if axis is not None]
+        if axes != sorted(axes):
+            x = tensors.transpose(self.block, self._squeezed(*access)[0], [*map(axes.index, sorted(axes))])
+        return tensors.reshape(self.block, x, node.shape)
 
     def access(self, node: Node) -> tuple[Tensor, tensors.Loops] | None:
         """A tensor, and the node's axis that runs along each of its own, if that describes the node."""
@@ -239,9 +235,8 @@ def _loops(
     result = _loops(body, name, so_far, ranges[1:], step, [*index, counter])
     low, high, one = (indices.size(block, value) for value in (*ranges[0], 1))
     head = f"scf.for {counter} = {low} to {high} step {one} iter_args({so_far.name} = {start.name})"
-    return start._replace(
-        name=block.let(f"{head} -> ({start.type}) {body.braced(f'scf.yield {result}')}", name)
-    )
+    loop = block.let(f"{head} -> ({start.type}) {body.braced(f'scf.yield {result}')}", name)
+    return start._replace(name=loop)
 
 
 class _Body:
@@ -268,11 +263,9 @@ class _Body:
             i.attr if i.op == "iota" else Index.of(Lookup(_as_index(block, self.element(i)), extent - 1))
             for i, extent in zip(chosen, x.shape, strict=True)
         )
-        return (
-            self._extracted(x.args[0], compose(x.attr, x.shape, index))
-            if x.op == "view"
-            else self._extracted(x, index)
-        )
+        if x.op == "view":
+            x, index = x.args[0], compose(x.attr, x.shape, index)
+        return self._extracted(x, index)
 
     def element(self, node: Node) -> Scalar:
         block = self.generic.body
