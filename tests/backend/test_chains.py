@@ -37,6 +37,14 @@ CHAINS = {
     ),
     "stored across": (lambda x, a, b: ((x @ a + 1) @ b).T.copy(), [(400, 20), (20, 70), (70, 20)]),
     "square": (lambda x, a: (y := x @ a) @ a + y, [(40, 40), (40, 40)]),
+    "a fold after each lone row's product": (
+        lambda x, a, b: (y := ((h := x @ a) - 3 * h.max(-1)[..., None]) @ b) - 3 * y.max(-1)[..., None],
+        [(9, 1, 20), (9, 20, 70), (9, 70, 30)],
+    ),
+    "a lone row's value as a factor": (
+        lambda x, a: np.broadcast_to((x @ a).max(-1, keepdims=True), x.shape) @ a,
+        [(40, 1, 20), (40, 20, 30)],
+    ),
     "its own transpose": (lambda x, a: (y := x @ a) @ y.T, [(40, 40), (40, 40)]),
 }
 

@@ -182,3 +182,10 @@ def test_a_short_broadcast_row_is_repeated(columns, dtype):
     x, row = data(1001, columns), (np.arange(columns) % 5).astype(dtype)
     assert_same(lambda x, row: x * row + 1, x, row, exact=True)
     assert "repeated" in sw.compile(np.multiply, x, row).explain()
+
+
+def test_rows_of_two_lengths_are_repeated_in_one_loop():
+    def function(x, short, long):
+        return x + np.tile(short, 400)[: len(x)] * np.tile(long, 400)[: len(x)]
+
+    assert_same(function, np.arange(1009.0), np.arange(3.0), np.arange(7.0), exact=True)

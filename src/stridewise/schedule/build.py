@@ -141,7 +141,7 @@ class Assembler:
         """Lay a short row out in scratch again and again, so that a vector may start anywhere in it."""
         operands, lane, size = self.operands, self.outline.lane, load.dtype.size
         assert lane
-        place, length = Axis(period + MAX_VECTOR_BYTES // size), operands.parameter((lane, "period"), period)
+        place, length = Axis(period + MAX_VECTOR_BYTES // size), operands.parameter((load, "period"), period)
         buffer = self.task.reserve(place.extent * size, {}, load)
         translator = self.task.translator([place], place)
         source = Access(load.attr.buffer, load.attr.address.substitute({lane: Index.of(place)}))
@@ -240,7 +240,8 @@ class Assembler:
         assert nest.combiner
         operands, running = self.operands, nest.kind is Kind.SCAN
         enclosing = self.outline.loops(stage, None if running else scope)
-        attr = (self.outline.group.nests.index(nest), operands.number(enclosing[-1]) if enclosing else None)
+        unique = len(operands.graph.nodes)  # Terms are interned, and no two folds may share one.
+        attr = unique, operands.number(enclosing[-1]) if enclosing else None
         result = operands.term("folded", *map(operands.counter, enclosing), dtype=value.dtype, attr=attr)
         return Fold(result, nest.combiner, value, operands.number(scope), running)
 

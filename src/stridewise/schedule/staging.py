@@ -42,11 +42,11 @@ class Staging:
     def corner(self, load: Node, axes: Sequence[Axis]) -> Node:
         """The address of a load where this task starts along each of the axes."""
         operands, access = self.operands, load.attr
-        if window := self.task.windows.get(access.buffer):
-            return window.base
         corner = access._replace(address=access.address.substitute(dict.fromkeys(axes, Index.of(0))))
         translator = self.task.translator(self.task.outline.outer, None)
         address = operands.add(*translator.pointer(corner, load.dtype.size))
+        if access.buffer in self.task.windows:  # Scratch begins where the task does.
+            return address
         for axis, start in self.origins(axes).items():
             address = operands.add(address, operands.mul(start, self.stride(load, axis)))
         return address
