@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from stridewise.fusion.cuts import Cut, Cuts, scatters_in_place
@@ -15,6 +16,7 @@ from stridewise.ir.sizes import hint
 
 _SMALL_GRAPH, _WORTH_REPLANNING = 500, 4 << 20  # A large graph is planned again only to spare many bytes.
 _SIBLINGS = 4  # How many recent users of a buffer a new nest tries to join.
+_MAX_SEARCH = 1024  # Edges to follow before a dependence is assumed.
 _FUSED, _LAST, _STAGED = range(3)  # A write may join any kernel; only other writes; and only copy a snapshot.
 
 
@@ -28,12 +30,38 @@ class Step:
     after: dict[Step, bool] = field(default_factory=dict)  # True where the two may not merge.
     refusals: dict[Step, str] = field(default_factory=dict)
     merged_into: Step | None = None
+    users: list[Step] = field(default_factory=list, repr=False)
+    level: int = 0  # Above that of every step that it comes after.
 
     def current(self) -> Step:
         step = self
         while step.merged_into:
             step = step.merged_into
         return step
+
+    def follow(self, others: Iterable[Step], apart: bool) -> None:
+        for other in others:
+            self.after[other] = apart
+            other.current().users.append(self)
+            self.level = max(self.level, other.current().level + 1)
+
+    def absorb(self, other: Step) -> None:
+        self.first, self.last = min(self.first, other.first), max(self.last, other.last)
+        for earlier, apart in other.after.items():
+            self.after[earlier] = apart or self.after.get(earlier, False)
+        self.refusals |= other.refusals
+        self.users += other.users
+        other.merged_into = self
+        self.level = max(
+            [self.level, *(s.level + 1 for s in map(Step.current, other.after) if s is not self)]
+        )
+        raised = [(0, 0, self)]  # By former level, so that a step is passed on after all that raise it.
+        while raised:
+            step = heapq.heappop(raised)[-1]
+            for user in map(Step.current, step.users):
+                if user is not step and user.level <= step.level:
+                    heapq.heappush(raised, (user.level, user.first, user))
+                    user.level = step.level + 1
 
     @property
     def nests(self) -> tuple[Nest, ...]:
@@ -120,19 +148,19 @@ class _Grouping:
         return self.producers[memory]
 
     def _add_call(self, step: Step, call: Node) -> None:
-        step.after = {other: True for operand in call.args for other in self._producers_of(operand)}
-        step.after |= dict.fromkeys(self.calls[-1:], True)
+        step.follow([other for operand in call.args for other in self._producers_of(operand)], apart=True)
+        step.follow(self.calls[-1:], apart=True)
         self.producers[call].append(step)
         self.calls.append(step)
 
     def _add_nest(self, step: Step, nest: Nest) -> None:
         accesses = [load.attr for load in nest.loads]
         for access in accesses:
-            step.after |= dict.fromkeys(self._producers_of(access.buffer.node), False)
+            step.follow(self._producers_of(access.buffer.node), apart=False)
         if nest.target and not nest.writes_argument:
             producers = self.producers[nest.target.buffer.node]
             if nest in self.expansion.ordered and producers:
-                step.after[producers.pop()] = True
+                step.follow([producers.pop()], apart=True)
             producers.append(step)
         full = [a.buffer for a in (*accesses, nest.target) if a and set(axes_of(a.address)) >= set(nest.axes)]
         siblings = [other for buffer in full for other in reversed(self.sharers[buffer][-_SIBLINGS:])]
@@ -145,7 +173,7 @@ class _Grouping:
                 self._try_merge(other.current(), step.current())
 
     def _try_merge(self, first: Step, second: Step) -> None:
-        if self._depends(first, second):
+        if _may_depend([first], second):
             first, second = second, first
         if isinstance(first.work, Node) or isinstance(second.work, Node):
             return
@@ -156,12 +184,7 @@ class _Grouping:
             second.refusals[first] = merged
             return
         first.work = merged
-        first.first = min(first.first, second.first)
-        first.last = max(first.last, second.last)
-        for other, apart in second.after.items():
-            first.after[other] = apart or first.after.get(other, False)
-        first.refusals |= second.refusals
-        second.merged_into = first
+        first.absorb(second)
 
     def _order_refusal(self, first: Step, second: Step) -> str | None:
         if first.epoch != second.epoch:
@@ -169,25 +192,10 @@ class _Grouping:
         nests = first.nests + second.nests
         if any(nest.node in self.last_writes for nest in nests) and not all(n.writes_argument for n in nests):
             return "an argument may be overwritten only after its last use"
-        for other, apart in second.after.items():
-            if other.current() is first:
-                if apart:
-                    return "one overwrites part of what the other stores"
-            elif other.current() is not second and self._depends(other.current(), first):
-                return "another step must run between them"
-        return None
-
-    @staticmethod
-    def _depends(step: Step, on: Step) -> bool:
-        seen, pending = {step}, [step]
-        while pending:
-            for other in map(Step.current, pending.pop().after):
-                if other is on:
-                    return True
-                if other.last > on.first and other not in seen:
-                    seen.add(other)
-                    pending.append(other)
-        return False
+        if any(apart and other.current() is first for other, apart in second.after.items()):
+            return "one overwrites part of what the other stores"
+        between = [other for other in map(Step.current, second.after) if other not in (first, second)]
+        return "another step must run between them" if _may_depend(between, first) else None
 
     def in_order(self) -> list[Step]:
         """Program order, with each epoch's writes as late as their users allow."""
@@ -201,6 +209,19 @@ class _Grouping:
             else:
                 ordered[pending.pop()] = None
         return list(ordered)
+
+
+def _may_depend(steps: list[Step], on: Step) -> bool:
+    pending = [step for step in dict.fromkeys(steps) if step.level > on.level]
+    seen, followed = set(pending), 0
+    while pending and (followed := followed + len(pending[-1].after)) <= _MAX_SEARCH:
+        for other in map(Step.current, pending.pop().after):
+            if other is on:
+                return True
+            if other.level > on.level and other not in seen:
+                seen.add(other)
+                pending.append(other)
+    return bool(pending)
 
 
 def _unsafe_writes(plan: Plan, graph: Graph) -> Iterator[tuple[Node, int]]:
