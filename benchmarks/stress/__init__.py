@@ -1,0 +1,1 @@
+"""Stridewise under strain: long graphs, busy cores, and long lives."""
