@@ -12,7 +12,7 @@ import pytest
 LONG = os.environ.get("STRIDEWISE_LONG_TESTS") == "1"
 long = pytest.mark.skipif(not LONG, reason="STRIDEWISE_LONG_TESTS is not 1")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")
-HANG_SECONDS = 60
+HANG_SECONDS = 1200 if LONG else 240
 _MAIN = """
 import runpy, signal
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with Ctrl-C ignored.

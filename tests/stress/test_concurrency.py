@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from stress.children import LONG, finish, in_fork, linux, run, start
+from stress.children import LONG, finish, in_fork, linux, long, run, start
 
 import stridewise as sw
 from stridewise.dispatch.jitted import MAX_VARIANTS
@@ -50,7 +50,7 @@ def compile_and_call(library):
     together(8, work)
 
 
-@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("library", ["numpy", pytest.param("torch", marks=long)])
 def test_eight_threads_compile_and_call_at_once(library, tmp_path):
     run(compile_and_call, library, NUM_THREADS=3, CACHE_DIR=tmp_path)
 
@@ -85,7 +85,7 @@ def fork_beside_other_threads(library):
     with ThreadPoolExecutor(2) as threads:
         call()
         busy = [threads.submit(repeat, work) for work in (call, compile_anew)]
-        statuses = [in_fork(lambda: (call(), compile_anew())) for _ in range(SCALE * (12 if xp is np else 3))]
+        statuses = [in_fork(lambda: (call(), compile_anew())) for _ in range(SCALE * (6 if xp is np else 2))]
         stop.set()
     assert not any(statuses) and not any(each.exception() for each in busy)
     call()

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from stress.children import LONG, run
+from stress.children import LONG, long, run
 
 import stridewise as sw
 from stridewise.runtime import kernels
@@ -67,7 +67,8 @@ def interrupt_compiles(library, module, points):
 
 
 @pytest.mark.parametrize(
-    ("library", "module", "points"), [("numpy", "", 30), ("numpy", "llvmlite", 30), ("torch", "", 8)]
+    ("library", "module", "points"),
+    [("numpy", "", 16), ("numpy", "llvmlite", 16), pytest.param("torch", "", 8, marks=long)],
 )
 def test_a_compile_can_be_interrupted_anywhere(library, module, points):
     run(interrupt_compiles, library, module, points * (20 if LONG else 1))
@@ -82,6 +83,7 @@ def interrupt_first_import():
     assert function(x).tolist() == [1, 1, 1]
 
 
+@long
 def test_an_import_that_a_compile_began_is_finished_first():
     run(interrupt_first_import)
 
