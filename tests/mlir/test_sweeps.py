@@ -4,10 +4,12 @@ import random
 import warnings
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from dynamic_cases import CASES
 from exported import KEEP_FLOAT64, LONG, WITH_LIBM, assert_runs, export, load, physical
+from growth import is_float
 from harness import assert_equal
 from programs import NAMESPACE, describe, random_program
 from sized import arrays_like
@@ -21,6 +23,8 @@ def dense(array):
     """With the same axis order and broadcasts, but no gaps, reversals or swapped bytes."""
     stored = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
     stored = stored.astype(array.dtype.newbyteorder("="), order="K")
+    if is_float(stored.dtype):
+        stored[abs(stored) < ml_dtypes.finfo(stored.dtype).smallest_normal] *= 0  # As IREE reads them.
     return stored if stored.shape == array.shape else np.broadcast_to(stored, array.shape)
 
 
@@ -40,7 +44,7 @@ def test_random_programs(seed):
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         exact, rough = ([np.array(x, order="C") for x in side] for side in program.function(NAMESPACE)(*args))
     got = load(text, KEEP_FLOAT64, WITH_LIBM)(*(physical(x) for x in args if isinstance(x, np.ndarray)))
-    assert_equal(got[: len(exact)], exact, exact=True)
+    assert_equal(got[: len(exact)], exact)  # IREE fuses multiplies and adds, so the last bit may differ.
     assert_equal(got[len(exact) :], rough, scale=20)
 
 
