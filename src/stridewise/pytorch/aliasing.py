@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses import FakeTensor
 
 from stridewise.errors import FallbackWarning, StridewiseError
 from stridewise.frontend.torch.overlap import overlap_test, span_of, write_overlaps
@@ -40,11 +41,17 @@ def foreseen_test(module: fx.GraphModule, examples: Sequence[Any]) -> Test | Non
         storages = {(was, inputs[slot].untyped_storage()) for slot, was in traced.items()}
         return write_overlaps((x.data_ptr(), x.nbytes(), was in changed) for was, x in storages)
 
-    return lambda inputs: not overlaps(inputs) or not storages_overlap(inputs)
+    first = min(fakes)
+    return lambda inputs: (
+        type(inputs[first]) is FakeTensor or not overlaps(inputs) or not storages_overlap(inputs)
+    )
 
 
 def _has_memory(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and torch._C._has_storage(value) and value.data_ptr() != 0
+    """Under DistributedDataParallel, Dynamo compiles each part of a graph on fakes, and calls it on them."""
+    if not isinstance(value, torch.Tensor) or not torch._C._has_storage(value):
+        return False
+    return isinstance(value, FakeTensor) or value.data_ptr() != 0
 
 
 def guarded(
