@@ -13,6 +13,7 @@ from itertools import combinations
 
 from stridewise.fusion.nest import cost_of
 from stridewise.ir.graph import Node
+from stridewise.ir.index import divisions
 from stridewise.ir.sizes import gcd, hint
 
 # Thresholds on the cost of computing one element from kept nodes, in the units of the op table.
@@ -24,6 +25,7 @@ _WORTH_BRANCHING = 64
 _MAX_DEPTH = 96
 _MAX_NEST_COST = 1200
 _MAX_USES = 16
+_MAX_DIVISIONS = 64
 _MAX_MASKED_PIECES = 4
 _MAX_COMPARED_PIECES = 32
 
@@ -63,6 +65,7 @@ class Cuts:
         self._users: dict[Node, list[Node]] = defaultdict(list)
         self._uses: dict[Node, dict[Use, int]] = defaultdict(dict)  # How many elements each use evaluates.
         self._depth: Counter[Node] = Counter()
+        self._divisions: Counter[Node] = Counter()  # At worst, in the indices that it is used at.
         self._nest_cost: Counter[int] = Counter()
         for node in reversed(nodes):
             if node.op in _SINKS or node.op not in MEMORY:
@@ -75,12 +78,15 @@ class Cuts:
         if node.op in ("place", "scatter") and self._is_piecewise(node, reason):
             self.piecewise.add(node)
         if reason or node.op in _SINKS or node in self.piecewise:
-            uses, self._depth[node] = {(node.id,): _size(node)}, 0
+            uses, self._depth[node], self._divisions[node] = {(node.id,): _size(node)}, 0, 0
+        own = divisions(node.attr) if node.op == "view" else 0
+        divided = (self._divisions[node] + 1) * (own + 1) - 1
         for use in uses:
             self._nest_cost[use[0]] += cost_of((node,))
         for number, arg in enumerate(node.args):
             self._users[arg].append(node)
             self._depth[arg] = max(self._depth[arg], self._depth[node] + 1)
+            self._divisions[arg] = max(self._divisions[arg], divided)
             remaps = node.op in ("view", "gather") and number == 0
             inherited = self._uses[arg]
             for use, count in uses.items():
@@ -106,6 +112,8 @@ class Cuts:
                 return None
             if node.op == "scatter" or cost > _WORTH_BRANCHING:
                 return Cut.PIECES
+        if self._divisions[node] > _MAX_DIVISIONS:
+            return Cut.LIMIT
         if node.op == "view" and _size(node) != _size(node.args[0]) and self._depth[node] <= _MAX_DEPTH:
             return None  # Keep the operand, not its broadcast or each of its slices.
         return self._reason_by_cost(node, uses)

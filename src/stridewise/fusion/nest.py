@@ -74,8 +74,6 @@ class Kind(enum.Enum):
 class Terms(Graph):
     """Builds terms, folding what the ranges of their indices decide."""
 
-    limit = math.inf  # A graph that was small enough to trace is not refused after most of the work.
-
     def __init__(self) -> None:
         super().__init__()
         self.true = self.constant(True, BOOL)

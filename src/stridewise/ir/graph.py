@@ -26,13 +26,13 @@ import numpy as np
 
 from stridewise.errors import Untraceable
 from stridewise.ir.dtypes import BOOL, F32, I32, I64, U8, DType, Number
-from stridewise.ir.index import Index, compose, dot, positions
+from stridewise.ir.index import Index, compose, divisions, dot, positions
 from stridewise.ir.layout import Layout, Shape, dense_strides
 from stridewise.ir.ops import COMBINERS, OPS, identity
 from stridewise.ir.sizes import Symbols, hint, is_static
 
-MAX_NODES = 250_000
 _FORWARDING_DEPTH = 64
+_MAX_DIVISIONS = 24  # Views that would compose into more stay apart.
 
 
 class Origin(NamedTuple):
@@ -107,7 +107,7 @@ class Failure(NamedTuple):
 class Graph:
     """Builds nodes, and holds them in order. Each method checks its operands' types."""
 
-    limit: float = MAX_NODES
+    limit: float = math.inf  # Of nodes. Only a trace has one: any later refusal would come too late.
 
     def __init__(self, symbols: Symbols | None = None) -> None:
         self.symbols = symbols  # Of the sizes that are symbolic.
@@ -132,7 +132,7 @@ class Graph:
 
     def _new(self, op: str, dtype: DType, shape: Shape, args: tuple[Node, ...], attr: Any) -> Node:
         if len(self.nodes) >= self.limit:
-            raise Untraceable(f"it unrolls to more than {MAX_NODES:,} operations")
+            raise Untraceable(f"it unrolls to more than {self.limit:,} operations")
         self.nodes.append(Node(self, op, dtype, shape, args, attr))
         return self.nodes[-1]
 
@@ -198,8 +198,8 @@ class Graph:
         if 0 in shape:
             return self.undefined(x.dtype, shape)
         for _ in range(_FORWARDING_DEPTH):
-            if x.op == "view":
-                x, index = x.args[0], compose(x.attr, x.shape, index)
+            if x.op == "view" and divisions(composed := compose(x.attr, x.shape, index)) <= _MAX_DIVISIONS:
+                x, index = x.args[0], composed
             elif x.op == "place" and (source := _placed_source(x, index)):
                 x, index = source
             else:
@@ -208,8 +208,8 @@ class Graph:
             return x
         if x.op in ("constant", "undefined"):
             return self.node(x.op, x.dtype, shape, (), x.attr)
-        if x.op == "iota":
-            return self.iota(shape, compose([x.attr], x.shape, index)[0])
+        if x.op == "iota" and divisions(composed := compose([x.attr], x.shape, index)) <= _MAX_DIVISIONS:
+            return self.iota(shape, *composed)
         return self.node("view", x.dtype, shape, (x,), index)
 
     def broadcast(self, x: Node, shape: Shape) -> Node:

@@ -207,6 +207,11 @@ def positions(shape: tuple[int, ...]) -> tuple[Index, ...]:
     return tuple(Index.of(Position(number, extent)) for number, extent in enumerate(shape))
 
 
+def divisions(indices: Iterable[Index]) -> int:
+    """How many quotients an index map spells out. Composing maps can multiply their counts."""
+    return sum(isinstance(atom, Quotient) for index in indices for atom in index.atoms())
+
+
 def compose(indices: Iterable[Index], shape: tuple[int, ...], at: Sequence[Index]) -> tuple[Index, ...]:
     """Evaluate an index map, written over `positions(shape)`, at other indices."""
     replacements = {atom: new for old, new in zip(positions(shape), at, strict=True) for atom in old.terms}

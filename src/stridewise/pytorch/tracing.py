@@ -37,6 +37,7 @@ _OUTSIDE_THE_GRAPH = frozenset(  # What these read or change is no part of a ten
 )
 _ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "gt", "ge", "lt", "le", "eq", "ne"})
 _as_tensor = functools.partial(torch.scalar_tensor, dtype=torch.float64, device="cpu")
+MAX_OPERATIONS = 60_000
 
 
 class TorchTracing(TorchFunctionMode):
@@ -51,6 +52,7 @@ class TorchTracing(TorchFunctionMode):
         self.results: Sequence[torch.Tensor] = ()
         self._attributes: dict[int, set[str]] = {}
         self._versions: dict[int, int] = {}
+        self._operations = 0
 
     def changed(self) -> list[int]:
         """The slots of the inputs that have been written to, as far as version counters tell."""
@@ -81,7 +83,11 @@ class TorchTracing(TorchFunctionMode):
         self.session.mark_line()
         if line := self.session.graph.origin:
             torch.fx.traceback.set_stack_trace([f'File "{line.file}", line {line.line}'])
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        self._operations += result is None or isinstance(result, torch.Tensor)  # Not a look at a shape.
+        if self._operations > MAX_OPERATIONS:
+            raise Untraceable(f"it unrolls to more than {MAX_OPERATIONS:,} operations on tensors")
+        return result
 
     @staticmethod
     def _may_vary(tensor: Any, number: Any) -> bool:

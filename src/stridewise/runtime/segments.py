@@ -27,7 +27,7 @@ _WORK_PER_THREAD = 120_000
 _OPENMP_COST = 2  # Starting and joining a team costs about that many times what our own threads do.
 _WORTH_WAKING = 4_000_000
 _WORTH_RELEASING_THE_GIL = 1_000_000
-_WORK_PER_BURST, _ALL_TASKS = 2_000_000_000, 1 << 62
+_WORK_PER_BURST, _UNLIMITED = 2_000_000_000, 1 << 62
 _SCRATCH_GAP = 64 << 10
 
 Key = Buffer | Node
@@ -94,14 +94,15 @@ class Segment:
             needs.append(code)
             threads, urgent, burst = sizes.call(_team, launch.work, launch.tasks, bool(arrays.openmp[0]))
             if launch.overwrites:  # Ctrl-C must not leave an argument half updated.
-                burst = _ALL_TASKS
+                burst = _UNLIMITED
             if launch.scratch:
                 scratch = sizes.maximum(scratch, pitch * (threads - 1) + launch.scratch)
             words += [address, launch.tasks, threads, urgent, burst, *places.words(launch.parameters)]
         most = max([len(launch.parameters) for launch in self.launches], default=0)
         release = sum(launch.work for launch in self.launches) // _WORTH_RELEASING_THE_GIL
+        arena = sizes.minimum(scratch_offset + scratch, _UNLIMITED)  # It must not wrap around.
         counts = [len(self.inputs), len(self.made), len(self.launches)]
-        return [*counts, scratch_offset + scratch, most, release, *arrays.openmp, *words]
+        return [*counts, arena, most, release, *arrays.openmp, *words]
 
     def _pack(self, alignment: int) -> tuple[dict[Buffer, int], int]:
         """Offsets in the arena, and its size. Temporaries that are never alive together share a block."""
