@@ -65,7 +65,8 @@ def _outcomes(run: Run) -> Iterator[_Outcome]:
         for interface, plain in _UNCOMPILED.items():
             if peer and interface in seconds and plain in seconds:
                 # torch.compile's own cost is charged to every peer that does not already pay it.
-                toll = fixed[interface] - fixed["eager"] if interface == OUR_BACKEND else 0
+                is_wrapped = interface == OUR_BACKEND or _case(name).backward
+                toll = fixed[interface] - fixed["eager"] if is_wrapped else 0
                 best = min(t + toll * (c != "inductor") for c, t in seconds.items() if c in PEERS)
                 ours = seconds[interface]
                 yield _Outcome(
@@ -99,7 +100,7 @@ def _render(seed: int, run: Run) -> str:
     blocks = [
         *heading(f"Stridewise sweep, seed {seed}", run),
         f"{race.METHOD} The counts are of cases with at least {_LEAST_ELEMENTS:,} elements. For the backend, "
-        "torch.compile's fixed cost is added to the peers that do not pay it.",
+        "and with gradients, the fixed cost of PyTorch's wrappers is added to the peers that do not pay it.",
         table(
             [
                 "Interface",
