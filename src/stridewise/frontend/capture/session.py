@@ -26,6 +26,8 @@ from stridewise.frontend.capture.stand_ins import StandIns
 from stridewise.ir.graph import Alias, Failure, Graph, Origin
 from stridewise.ir.layout import TensorSpec
 
+MAX_NODES = 250_000
+
 
 @dataclasses.dataclass
 class Trace:
@@ -137,6 +139,7 @@ def _user_line(frames: Iterable[tuple[FrameType, int]]) -> Origin | None:
 class _Session:
     def __init__(self, library_factory: Callable[[Session], Library], history: History) -> None:
         self.graph, self.script = Graph(), Script()
+        self.graph.limit = MAX_NODES
         self.outside = outside = Outside(self.script, history)
         self.functions = Functions(outside)
         outside.resolver = objects = Objects(outside, self.functions)
