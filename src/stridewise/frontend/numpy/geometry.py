@@ -125,6 +125,12 @@ def byte_bounds(alias: Alias) -> tuple[int, int]:
     return low, low + sum(map(abs, reaches)) + alias.dtype.itemsize
 
 
+def zeros_as(alias: Alias) -> NumpyArray:
+    """A new, writeable array with these strides."""
+    low, high = byte_bounds(alias._replace(offset=0)) if 0 not in alias.shape else (0, 0)
+    return array_view(np.zeros(high - low + 1, np.uint8), alias._replace(offset=-low, writeable=True))
+
+
 # Orders
 
 

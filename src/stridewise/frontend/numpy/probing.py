@@ -20,7 +20,6 @@ from stridewise.frontend.numpy import geometry
 from stridewise.frontend.numpy.geometry import NumpyArray
 from stridewise.ir import sizes
 from stridewise.ir.graph import Alias
-from stridewise.ir.interpret import array_view
 from stridewise.ir.layout import Shape
 
 Trial = dict[int, int]
@@ -38,9 +37,7 @@ def invented(alias: Alias, trial: Trial, invertible: bool) -> NumpyArray:
         dense = geometry.dense_alias(alias.dtype, shape, geometry.order_of(alias)).strides
         strides = tuple(new if old else 0 for old, new in zip(alias.strides, dense, strict=True))
         alias = alias._replace(shape=shape, strides=strides)
-    alias = alias._replace(strides=sizes.hint(alias.strides), offset=0, writeable=True)
-    low, high = geometry.byte_bounds(alias) if 0 not in alias.shape else (0, 0)
-    array = array_view(np.zeros(high - low + 1, np.uint8), alias._replace(offset=-low))
+    array = geometry.zeros_as(alias._replace(strides=sizes.hint(alias.strides)))
     if invertible and array.ndim > 1:
         np.einsum("...ii->...i", array[..., : min(array.shape[-2:]), : min(array.shape[-2:])])[...] = 1
     return array
