@@ -11,15 +11,27 @@ from pathlib import Path
 
 import torch
 from torch import distributed, nn
+from torch._dynamo.utils import counters
 from torch.nn.parallel import DistributedDataParallel
 
 RANKS, STEPS = 2, 3
 
 
+class Classifier(nn.Module):
+    """Dynamo compiles nothing of a bare `nn.Sequential` under DistributedDataParallel."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(512, 512), nn.LayerNorm(512), nn.Linear(512, 512)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.last(x + nn.functional.gelu(self.norm(self.first(x))))
+
+
 def train(rank: int, meeting_place: str) -> None:
     distributed.init_process_group("gloo", meeting_place, rank=rank, world_size=RANKS)
     torch.manual_seed(0)
-    eager = nn.Sequential(nn.Linear(512, 512), nn.LayerNorm(512), nn.GELU(), nn.Linear(512, 512))
+    eager = Classifier()
     # Dynamo splits the graph at each bucket, so that communication overlaps the backward pass.
     parallel = DistributedDataParallel(copy.deepcopy(eager), bucket_cap_mb=1)
     model = torch.compile(parallel, backend="stridewise", options={"strict": True})
@@ -36,6 +48,8 @@ def train(rank: int, meeting_place: str) -> None:
             optimizer.zero_grad()
         if rank == 0:
             print(f"step {step}: loss {loss.item():.4f}, with eager's gradients")
+    if rank == 0:
+        print(f"Dynamo split the model into {counters['aot_autograd']['ok']} compiled graphs")
     distributed.destroy_process_group()
 
 

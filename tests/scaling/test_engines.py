@@ -106,4 +106,10 @@ def test_dask_map_blocks_on_a_cluster():
 
 
 def test_distributed_data_parallel_gives_eagers_gradients():
-    assert python(EXAMPLES / "with_ddp.py").count(b"with eager's gradients") == 3
+    output = python(EXAMPLES / "with_ddp.py")
+    assert output.count(b"with eager's gradients") == 3 and b"into 2 compiled graphs" in output
+
+
+@pytest.mark.skipif(not os.environ.get("STRIDEWISE_LONG_TESTS"), reason="it compiles many graphs")
+def test_distributed_data_parallel_with_buffers_and_new_sizes(tmp_path):
+    assert int(python(Path(__file__).with_name("ranks.py"), (tmp_path / "store").as_uri())) >= 4
