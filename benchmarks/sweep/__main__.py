@@ -66,7 +66,7 @@ def _outcomes(run: Run) -> Iterator[_Outcome]:
             if peer and interface in seconds and plain in seconds:
                 # torch.compile's own cost is charged to every peer that does not already pay it.
                 is_wrapped = interface == OUR_BACKEND or _case(name).backward
-                toll = fixed[interface] - fixed["eager"] if is_wrapped else 0
+                toll = min(fixed[interface], fixed.get("inductor", 1)) - fixed["eager"] if is_wrapped else 0
                 best = min(t + toll * (c != "inductor") for c, t in seconds.items() if c in PEERS)
                 ours = seconds[interface]
                 yield _Outcome(
