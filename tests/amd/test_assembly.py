@@ -51,6 +51,11 @@ def test_a_code_object_is_a_shared_library_for_its_gpu(target, rocm):
     assert b".kd\0" in code and b"hidden_group_size_x" in code and b"hostcall" not in code
 
 
+def test_a_call_asks_for_no_stack(target):
+    text = assembly(np.sin, target, "float64")
+    assert opcodes(text, r"s_swappc\w+") and ".uses_dynamic_stack: false" in text
+
+
 def test_a_ragged_float32_tail_loads_without_a_branch(target):
     text = machine.assembly(tail_load(target, F32), targets.lookup(target))
     assert len(opcodes(text, WIDE_LOAD)) == len(opcodes(text, r"buffer_load\w+")) == 1

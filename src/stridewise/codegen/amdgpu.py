@@ -32,7 +32,8 @@ class AmdgpuInstructions(GpuInstructions):
 
     def header(self, function: Function) -> str:
         if function not in self.module.exported:
-            return super().header(function)
+            # Unless it is told, LLVM marks the kernel as needing a stack, which HIP gives every thread.
+            return f"{super().header(function)} norecurse"
         self.module.declarations[_VERSION_5] = None
         words = f"ptr addrspace(4) byref([{max(function.words, 1)} x i64]) align 8 %words"
         unused = " ".join(f'"amdgpu-no-{name}"' for name in _UNUSED.split())
