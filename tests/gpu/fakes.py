@@ -72,7 +72,8 @@ class Bindings:
         return bindings.CUdevice(ordinal)
 
     def _cuDeviceGetAttribute(self, attribute, device):
-        known = {"MAJOR": self.capability[0], "MINOR": self.capability[1], "OPTIN": 227 << 10, "COUNT": 2}
+        major, minor = self.capability
+        known = {"MAJOR": major, "MINOR": minor, "OPTIN": (227 if major in (9, 10) else 99) << 10, "COUNT": 2}
         return known[attribute.name.rpartition("_")[2]]
 
     def _cuDevicePrimaryCtxRetain(self, device):

@@ -1,5 +1,6 @@
 """The GPU runtime without a GPU: in the emulator, and against stand-ins for NVIDIA's driver and CuPy."""
 
+import ctypes
 import functools
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -221,6 +222,20 @@ class TestDriver:
             jitted(cp.ndarray((64, 256), x.dtype, x.data + 4))
         assert not api.gpu.thread.contexts
 
+    @pytest.mark.parametrize(
+        ("capability", "rows", "cleared"),
+        [((10, 0), 127, [85]), ((12, 0), 2, [85]), ((10, 0), 128, []), ((9, 0), 2, [])],
+    )
+    def test_a_small_tensor_map_is_mended_on_blackwell(self, api, cp, capability, rows, cleared):
+        api.capability, maps = capability, []
+        api.gpu._encode_tensor_map = lambda encoded, *_: ctypes.memset(encoded, 0xFF, 128)
+        api.gpu._launch = lambda config, module, arguments, _: maps.append(
+            ctypes.string_at(arguments[1], 128)
+        )
+        sw.jit(lambda x: x + 1, tma="always")(cp.asarray(normal(rows, 256)))
+        bits = np.unpackbits(np.frombuffer(maps[0], np.uint8), bitorder="little")
+        assert np.flatnonzero(bits == 0).tolist() == cleared
+
     def test_the_next_call_raises_a_failed_check(self, api, cp):
         def checked(x):
             if (x < 0).any():
@@ -249,6 +264,7 @@ class TestDriver:
             ({"capability": (7, 5)}, {}, "found 7.5"),
             ({"capability": (8, 6)}, {"target": "sm_90a"}, 'is 8.6.*use "sm_80"'),
             ({"capability": (10, 0)}, {"target": "sm_90a"}, 'is 10.0.*use "sm_100"'),
+            ({"capability": (12, 0)}, {"target": "sm_100"}, 'is 12.0.*use "sm_120"'),
             ({}, {"target": "cpu"}, "found them on cuda:0"),
             ({}, {"target": "sm_80", "emulate": True}, "emulate=True expects arrays in host memory"),
         ],

@@ -23,6 +23,7 @@ _SYMBOLS = {
     "pop_context": "cuCtxPopCurrent",
 }
 _LOG_BYTES = 8192
+_BLACKWELL = range(10, 13)  # Major compute capabilities.
 
 
 @functools.cache
@@ -101,6 +102,9 @@ class CudaDriver(HardwareDriver):
         self._capability = _capability(self._device)
         self.target = targets.for_compute_capability(*self._capability)  # The name of the best for it.
         self.multiprocessors = _attribute(self._device, "MULTIPROCESSOR_COUNT")
+        self._shared_bytes = _attribute(self._device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        # Known issue of drivers up to at least 595: the flag that they set makes copies fault now and then.
+        self.small_map_errors = (self._capability[0] in _BLACKWELL) << 21
         self._context = _call("cuDevicePrimaryCtxRetain", self._device)
         self.context = int(self._context)
         self.entries = Entries(**{entry: _address_of(symbol) for entry, symbol in _SYMBOLS.items()})
@@ -122,9 +126,12 @@ class CudaDriver(HardwareDriver):
         return int(function)
 
     def _require(self, target: targets.Target) -> None:
-        """PTX runs on its own architecture and, unless its name ends in "a", on later ones."""
+        """PTX runs on its own architecture and, unless its name ends in "a", on later ones that have as much
+        shared memory."""
+        assert target.gpu
         capability = divmod(int(target.name.removeprefix("sm_").removesuffix("a")), 10)
-        if capability > self._capability or (target.name.endswith("a") and capability != self._capability):
+        runs = capability == self._capability if target.name.endswith("a") else capability <= self._capability
+        if not runs or target.gpu.shared_bytes > self._shared_bytes:
             raise DeviceError(
                 f'target "{target.name}" can\'t run on {self._name}, whose compute capability is '
                 f'{".".join(map(str, self._capability))}. Leave target out, or use "{self.target}".'
@@ -134,7 +141,7 @@ class CudaDriver(HardwareDriver):
         """More than 48 KB has to be asked for. Only what a launch takes counts against occupancy."""
         names = _api().CUfunction_attribute
         static = _call("cuFuncGetAttribute", names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
-        dynamic = _attribute(self._device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
+        dynamic = self._shared_bytes - static
         _call("cuFuncSetAttribute", function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)
 
     def _mapped_page(self) -> tuple[int, int]:

@@ -48,6 +48,7 @@ class Driver(abc.ABC):
     entries: Entries
     context: int  # What must be current during a launch.
     multiprocessors = 4  # A persistent kernel has a block for each. Any number gives the same result.
+    small_map_errors = 0  # The bits that it must not set in the second word of a small array's tensor map.
 
     def compile(self, text: str, target: Target) -> bytes:
         """The code that `load` takes, from LLVM's text."""

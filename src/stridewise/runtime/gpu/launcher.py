@@ -10,8 +10,8 @@ Like the CPU's launcher (see `runtime.entry`) it interprets a table. In words:
     kernel to run when one fails
 
     check    a slot and a number to add, and the bits of that address that must be zero
-    map      a slot and a number to add, data type, swizzle, rank, then fastest axis first: sizes, byte
-             strides, box
+    map      a slot and a number to add, the bits to clear in the second word of its encoding, data type,
+             swizzle, rank, then fastest axis first: sizes, byte strides, box
     kernel   where its handle is, the Python function that loads it, blocks, cluster size, threads,
              shared bytes, parameters, and for each a slot and a number to add
 
@@ -92,7 +92,7 @@ class _Launches:
         """Step over the next tensor map, and encode it if it is needed."""
         b, table = self.b, self.table
         address = entry.read_parameter(table, self.slots)
-        data_type, swizzle, rank = (table.read() for _ in range(3))
+        cleared, data_type, swizzle, rank = (table.read() for _ in range(4))
         sizes, strides, box = (table.skip(rank) for _ in range(3))
         with b.when(needed):
             with b.count(0, rank) as axis:
@@ -102,6 +102,7 @@ class _Launches:
             tensor = data_type.cast(I32), rank.cast(I32), address, sizes.address, strides.at(1)
             operands = encoded, *tensor, self.box, self.steps, *modes
             _leave_if(b, _call_driver(b, self.driver, "encode_tensor_map", *operands))
+            Words(encoded)[1] &= ~cleared
 
     def _launch(self, chosen: Value) -> None:
         """Step over the next kernel, and launch it if it is the chosen one."""

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from stridewise.fusion.nest import Buffer
 from stridewise.ir import sizes
 from stridewise.ir.graph import Graph
+from stridewise.ir.layout import Layout
 from stridewise.runtime.arrays import Arrays, GpuArrays
 from stridewise.runtime.entry import InputKind
 from stridewise.runtime.gpu import launcher
@@ -22,6 +23,7 @@ from stridewise.targets import Target
 from stridewise.targets.tensor_map import ALIGNMENT, SWIZZLES
 
 _ARENA_ALIGNMENT = 256
+_SMALL_ARRAY = 128 << 10  # Bytes. See `Driver.small_map_errors`.
 _MAP_DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # Copies move bits, so by size: CUtensorMapDataType's unsigned.
 
 
@@ -80,7 +82,7 @@ class GpuLinker(Linker):
         for launch in launches:
             checks = [*launch.aligned, *((each.base, ALIGNMENT) for each in launch.maps)]
             words += [len(checks), *(word for base, n in checks for word in (*places.word(base), n - 1))]
-            words += [len(launch.maps), *(word for each in launch.maps for word in _map_words(each, places))]
+            words += [len(launch.maps), *(n for each in launch.maps for n in self._map_words(each, places))]
             words += self._kernel_words(launch, places, needs, needed=True)
             if checks:
                 assert launch.fallback
@@ -101,11 +103,16 @@ class GpuLinker(Linker):
         shape = tasks * block.cluster, block.cluster, block.threads, block.shared_bytes
         return [ctypes.addressof(loaded.handle), id(load), *shape, *places.words(launch.parameters)]
 
+    def _map_words(self, operand: MapOperand, places: Places) -> list[int]:
+        span = Layout(operand.dtype, operand.shape, operand.strides).span
+        cleared = self._driver.small_map_errors * sizes.call(_is_small, span)
+        modes = _MAP_DATA_TYPES[operand.dtype.size], SWIZZLES.index(operand.swizzle)
+        axes = *reversed(operand.shape), *reversed(operand.strides), *reversed(operand.box)
+        return [*places.word(operand.base), cleared, *modes, len(operand.shape), *axes]
 
-def _map_words(operand: MapOperand, places: Places) -> list[int]:
-    modes = _MAP_DATA_TYPES[operand.dtype.size], SWIZZLES.index(operand.swizzle)
-    axes = *reversed(operand.shape), *reversed(operand.strides), *reversed(operand.box)
-    return [*places.word(operand.base), *modes, len(operand.shape), *axes]
+
+def _is_small(span: int) -> int:
+    return int(span < _SMALL_ARRAY)
 
 
 _NEVER_SET = StatusWord.on_host()
