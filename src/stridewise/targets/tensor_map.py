@@ -20,6 +20,9 @@ ALIGNMENT = 16  # Of the base address, the outer strides and the rows of a box, 
 SHARED_ALIGNMENT = 128
 MAX_RANK = 5
 MAX_BOX = 256
+MAX_REACHED = (
+    2**31 - 512
+)  # Of an axis. A copy's coordinates are signed 32-bit numbers, and a tile may overhang.
 SWIZZLES = (0, 32, 64, 128)  # In the order of the driver's enumeration.
 
 
@@ -81,6 +84,11 @@ def _box_rules(bits: int, rank: int, box: Sequence[int], swizzle: int) -> Iterat
         yield f"the box's innermost dimension must be a multiple of {ALIGNMENT} bytes, {found}"
     if swizzle in SWIZZLES[1:] and row > 8 * swizzle:
         yield f"the box's innermost dimension must fit in the swizzle span of {swizzle} bytes, {found}"
+
+
+def can_store(row_bytes: int) -> bool:
+    """A load stops at an array's last column, but a store writes on to the next multiple of 16 bytes."""
+    return row_bytes % ALIGNMENT == 0
 
 
 def refuse(subject: str, reasons: Sequence[str]) -> None:
