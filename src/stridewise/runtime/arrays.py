@@ -83,3 +83,8 @@ class GpuArrays(Arrays, abc.ABC):
 
 
 NDARRAYS = Arrays()
+
+
+def are_tensors(arrays: Arrays) -> bool:
+    """Asked without importing PyTorch."""
+    return type(arrays).__module__ == "stridewise.runtime.tensors"
