@@ -90,9 +90,14 @@ def test_axes_are_tied_only_where_the_function_combines_them():
         sw.compile(np.add, ROWS, ROWS)(array_like(ROWS, 5), array_like(ROWS, 1))
 
 
-def test_an_axis_that_meets_a_static_one_takes_its_size():
-    program = sw.compile(lambda x: x @ TABLE, PLANE)
-    assert_runs_as(program, lambda x: x @ TABLE, array_like(PLANE, 3, 50))
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x @ TABLE, lambda x: np.einsum("ij,jk", x, TABLE), lambda x: np.tensordot(x, TABLE, 1)],
+    ids=["matmul", "einsum", "tensordot"],
+)
+def test_an_axis_that_meets_a_static_one_takes_its_size(function):
+    program = sw.compile(function, PLANE)
+    assert_runs_as(program, function, array_like(PLANE, 3, 50))
     with pytest.raises(sw.LayoutError, match=r"shape \(3, 50\)"):
         program(array_like(PLANE, 3, 49))
 

@@ -14,6 +14,8 @@ from typing import Any, NoReturn, ParamSpec
 import numpy as np
 
 from stridewise.dispatch.jitted import Jitted
+from stridewise.errors import StridewiseError
+from stridewise.explanation.parts import name_of
 from stridewise.frontend.capture.session import Refusal
 from stridewise.frontend.numpy import layers
 from stridewise.frontend.numpy.trace import Trace, rule
@@ -36,6 +38,16 @@ __all__ = [
 ]
 
 _P = ParamSpec("_P")
+
+
+class _CompiledOnly(Jitted[..., Any]):
+    """A function of arrays that has no plain form to fall back on."""
+
+    def fall_back(self, reason: str) -> NoReturn:
+        raise StridewiseError(
+            f"{name_of(self.function)} can't take these arguments ({reason}). Pass arrays of floats or "
+            "integers, and a single int for an axis."
+        ) from None
 
 
 def _layer(on_tensors: Callable[_P, Any]) -> Callable[_P, Any]:
@@ -65,7 +77,7 @@ def _layer(on_tensors: Callable[_P, Any]) -> Callable[_P, Any]:
         bound.apply_defaults()
         return on_tracers(trace, *bound.args)
 
-    on_arrays: Jitted[..., Any] = Jitted(compiled_only, Options(strict=True))
+    on_arrays = _CompiledOnly(compiled_only, Options(strict=True))
     return function
 
 
@@ -170,7 +182,8 @@ def attention(
     if causal and mask is not None:
         visible = mask.new_ones(query.shape[-2], key.shape[-2]).tril().bool()
         mask, causal = mask.where(visible, -float("inf") if mask.is_floating_point() else False), False
-    grouped = min(query.ndim, key.ndim, value.ndim) > 2 and 1 < key.shape[-3] < query.shape[-3]
+    have_heads = min(query.ndim, key.ndim, value.ndim) > 2
+    grouped = have_heads and any(1 < x.shape[-3] < query.shape[-3] for x in (key, value))
     return _functional().scaled_dot_product_attention(
         query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=grouped
     )

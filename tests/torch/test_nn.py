@@ -24,6 +24,7 @@ USES = {
     "attention": lambda x, w, t: (
         nn.attention(x, x, x, t[0] > 0, True),
         nn.attention(x, x, x, w[:5], scale=0.2),
+        nn.attention(x[[0, 1, 2, 0]], x[:1], x[:2]),
     ),
 }
 
@@ -43,6 +44,14 @@ def test_inside_torch_compile():
     assert_same(lambda x, w: nn.softmax(nn.gelu(nn.layer_norm(x, w))), x, w)
 
 
+@pytest.mark.parametrize("target", ["cpu", "gfx942"], ids=["generated", "in the library"])
+def test_attention_on_float16_does_not_overflow_on_the_way(target):
+    """Scores come to 78,400 before they are scaled, and sums to 128,000 before they are divided."""
+    query, key, value = (np.full((n, 16), x, np.float16) for n, x in ((2, 70), (64, 70), (64, 2000)))
+    attention = sw.jit(lambda *x: nn.attention(*x), target=target, emulate=target != "cpu")
+    assert (attention(query, key, value) == 2000).all()
+
+
 def test_dtypes_and_layouts():
     assert nn.erf(np.arange(3)).dtype == np.float64
     assert nn.softmax(np.ones(4, np.float16)).tolist() == [0.25] * 4
@@ -54,16 +63,19 @@ def test_dtypes_and_layouts():
 
 
 @pytest.mark.parametrize(
-    ("error", "call"),
+    ("error", "message", "call"),
     [
-        (IndexError, lambda x: nn.cross_entropy(x, np.array([0, 3]))),
-        (ValueError, lambda x: nn.cross_entropy(x, np.array([0]))),
-        (ValueError, lambda x: nn.gelu(x, "fast")),
-        (ValueError, lambda x: nn.layer_norm(x, np.ones(4))),
-        (np.exceptions.AxisError, lambda x: nn.softmax(x, 2)),
-        (TypeError, lambda x: nn.erf(x + 1j)),
+        (IndexError, "out of bounds", lambda x: nn.cross_entropy(x, np.array([0, 3]))),
+        (ValueError, "targets of shape", lambda x: nn.cross_entropy(x, np.array([0]))),
+        (ValueError, "found 'fast'", lambda x: nn.gelu(x, "fast")),
+        (ValueError, "could not broadcast", lambda x: nn.layer_norm(x, np.ones(4))),
+        (np.exceptions.AxisError, "out of bounds", lambda x: nn.softmax(x, 2)),
+        (sw.StridewiseError, "a single int for an axis", lambda x: nn.softmax(x, (0, 1))),
+        (TypeError, "found complex128", lambda x: nn.erf(x + 1j)),
+        (ValueError, r"scores' shape \(2, 2\), found shape \(2, 3\)", lambda x: nn.attention(x, x, x, x)),
+        (ValueError, "heads that divide", lambda x: nn.attention([x] * 3, [x] * 2, [x] * 2)),
     ],
 )
-def test_bad_arguments(error, call):
-    with pytest.raises(error):
+def test_bad_arguments(error, message, call):
+    with pytest.raises(error, match=message):
         call(np.ones((2, 3)))

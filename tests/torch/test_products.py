@@ -36,6 +36,16 @@ def test_spellings(function, shapes):
     assert_generated(function, *(data(*shape) for shape in shapes))
 
 
+@pytest.mark.parametrize(("dtype", "alpha"), [(torch.float64, 1), (torch.float32, 1e39)])
+def test_addmm_refuses_what_eager_does(dtype, alpha):
+    def function(bias, a, b):
+        return torch.addmm(bias, a, b, alpha=alpha)
+
+    for run in (function, sw.jit(function)):
+        with pytest.raises(RuntimeError, match=r"same dtype|without overflow"):
+            run(data(20, dtype=dtype), data(5, 30), data(30, 20))
+
+
 def test_an_updated_weight_is_seen():
     function, x, weight = sw.jit(F.linear), data(40, 50), data(60, 50)
     function(x, weight)

@@ -14,18 +14,18 @@ from stridewise.ir.index import positions
 from stridewise.ir.layout import Shape
 from stridewise.ir.sizes import ceil_div, is_static
 
-_CAUSAL_BAND, _MAX_CAUSAL_BANDS = 256, 8
+_CAUSAL_BAND, _MAX_CAUSAL_BANDS = 256, 8  # The fewest queries in a band, and the most bands.
 
 Multiply = Callable[[Node, Node, bool], Node]
 """`a @ b`, or `a @ b.mT` if the flag is set. 16-bit floats give float32, and `a` may be that already."""
 
 
 class Attention(NamedTuple):
-    """`mask` has the shape of the scores, and `scale` none. Keys and values may have fewer heads."""
+    """`mask` has the shape of the scores, and `scale` has no axes. Keys and values may have fewer heads."""
 
     graph: Graph
     multiply: Multiply
-    scale: Node
+    scale: Node | None  # By default, one over the root of the query's width.
     causal: bool
     mask: Node | None
 
@@ -40,9 +40,9 @@ class Attention(NamedTuple):
         for start in range(0, queries, step):
             rows, seen = min(step, queries - start), min(start + step, keys)
             mask = self.mask and self._part(self.mask, start, rows, seen)
-            parts = (self._part(x, 0, seen, x.shape[-1]) for x in (key, value))
             band = self._part(query, start, rows, query.shape[-1])
-            results.append(self._band(band, next(parts), next(parts), mask, start))
+            seen_key, seen_value = (self._part(x, 0, seen, x.shape[-1]) for x in (key, value))
+            results.append(self._band(band, seen_key, seen_value, mask, start))
         outputs, sums = (
             composites.concatenate(self.graph, each, len(batch)) for each in zip(*results, strict=True)
         )
@@ -63,7 +63,8 @@ class Attention(NamedTuple):
         graph = self.graph
         scores = Term(graph, self.multiply(query, key, True))
         shape = scores.node.shape
-        scores *= Term(graph, graph.broadcast(self.scale, shape))
+        width = Term(graph, graph.constant(query.shape[-1], scores.dtype))
+        scores *= Term(graph, graph.broadcast(self.scale or (1 / width.apply("sqrt")).node, shape))
         if mask:
             extra = Term(graph, mask)
             scores = scores.replace(~extra, -math.inf) if mask.dtype is BOOL else scores + extra
@@ -71,7 +72,7 @@ class Attention(NamedTuple):
             scores = layers.triangle(scores, start, lower=True, fill=-math.inf)
         rows = layers.Rows(graph, shape, (len(shape) - 1,))
         top = rows.fold("max", scores)
-        blind = top.equals(-math.inf)
+        blind = top.equals(-math.inf)  # A query that sees no key gives zeros.
         top = top.replace(blind, 0)
         weights = (scores - rows.spread(top)).apply("exp")
         total = rows.fold("add", weights).replace(blind, 1)

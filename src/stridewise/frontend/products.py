@@ -17,17 +17,18 @@ from stridewise.ir.sizes import hint, is_static
 from stridewise.options import Options
 from stridewise.schedule.blocking import DOT_ROWS, FEW_ROWS
 
-_LARGE = 256
-_MAX_UNROLLED = 36
-_DEEP, _FEW_SUMS, _PARTS = 1 << 14, 4096, 16
+_LARGE = 256  # The side from which a full-width BLAS is as fast.
+_MAX_UNROLLED = 36  # Elements of a factor.
+_DEEP, _FEW_SUMS = 1 << 14, 4096  # A product this deep, with so few results, is split along its depth...
+_PARTS = 16  # ...into this many.
 
 
 class Library(NamedTuple):
-    """What would multiply otherwise. A narrow one uses half of this CPU's vector width."""
+    """What would multiply otherwise."""
 
     on_gpu: bool = False
-    is_narrow: bool = False
-    has_halves: bool = True
+    is_narrow: bool = False  # It uses half of this CPU's vector width.
+    has_halves: bool = True  # It has fast kernels for 16-bit floats.
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Products:
 
     target: str | None = None
     untested: bool = False  # Use a GPU's kernels although they have not been checked on hardware.
-    every: bool = False
+    every: bool = False  # Generate all that can be, for a consumer that has no library to call.
 
     @staticmethod
     def of(options: Options, ahead_of_time: bool = False) -> Products:
@@ -71,7 +72,7 @@ class Products:
         return f"it is as fast once every side is {_LARGE} or more"
 
     def _in_pairs(self, b: Layout, library: Library, depth: int) -> bool:
-        """Whether to use the instruction that flushes subnormals, as such a library does itself."""
+        """Whether to multiply bfloat16 in pairs. That flushes subnormals, as such a library does itself."""
         return b.dtype is BF16 and b.strides[depth] == 2 and library.has_halves and self._target.has_pair_dots
 
     def multiply(
@@ -88,6 +89,7 @@ class Products:
         if _is_pointwise(a.shape[-2], a.shape[-1], b.shape[-1]):
             terms = graph.apply("mul", *_spread(graph, a, b))
             return graph.reduce("add", terms, [len(a.shape) - 1])
+        # Dot products run vectors along the depth, so they need both factors contiguous there.
         dots = b_layout.strides[depth] == b.dtype.size and hint(a.shape[-2]) <= DOT_ROWS
         if b.shape[-1] == 1:
             a, b = graph.strided(a, widens=True), graph.strided(widen(graph, b), len(b.shape) - 2)

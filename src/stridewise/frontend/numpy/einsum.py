@@ -15,6 +15,7 @@ from stridewise.frontend.numpy.geometry import Unsupported
 from stridewise.frontend.numpy.operands import asarray
 from stridewise.frontend.numpy.trace import Trace, rule
 from stridewise.frontend.numpy.tracer import Array
+from stridewise.ir import sizes
 from stridewise.ir.dtypes import BOOL, DType
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Index, positions
@@ -25,6 +26,11 @@ _BROADCAST = "αβγδεζηθικλμνξπρστυφχψω"  # Labels for the 
 class _Operand(NamedTuple):
     array: Array
     labels: str
+
+    @property
+    def moving(self) -> set[str]:
+        """The labels along which it is not broadcast."""
+        return {label for label, n in zip(self.labels, self.array.shape, strict=True) if n != 1}
 
 
 def _parse(subscripts: str, ranks: list[int]) -> tuple[list[str], str]:
@@ -47,7 +53,8 @@ def _extents(operands: list[_Operand]) -> dict[str, int]:
         own = dict(zip(labels, array.shape, strict=True))
         for label, extent in zip(labels, array.shape, strict=True):
             known = extents.setdefault(label, extent)
-            if own[label] != extent or (known != extent and 1 not in (known, extent)):
+            agrees = 1 in (known, extent) or sizes.equal(known, extent)
+            if not (agrees and sizes.equal(own[label], extent)):
                 raise Unsupported("its operands do not match")
             extents[label] = extent if known == 1 else known
     return extents
@@ -57,20 +64,16 @@ def _at(trace: Trace, x: Node, own: str, labels: str, extents: dict[str, int]) -
     """`x`, whose axes are labelled `own`, over the axes `labels`."""
     shape = tuple(extents[label] for label in labels)
     where = dict(zip(labels, positions(shape), strict=True))
-    return trace.graph.view(
-        x, shape, [where[a] if n != 1 else Index.of(0) for a, n in zip(own, x.shape, strict=True)]
-    )
+    index = [where[label] if n != 1 else Index.of(0) for label, n in zip(own, x.shape, strict=True)]
+    return trace.graph.view(x, shape, index)
 
 
 @rule(np.einsum)
 def einsum(trace: Trace, subscripts: Any, /, *given: Any, optimize: Any = False, **options: Any) -> Any:
-    if (
-        options
-        or type(subscripts) is not str
-        or len(given) not in (1, 2)
-        or not isinstance(optimize, bool | str)
-    ):
-        raise Unsupported("it has options, or more than two operands")
+    if options or type(subscripts) is not str or not isinstance(optimize, bool | str):
+        raise Unsupported("it has options, or lists for subscripts")
+    if len(given) not in (1, 2):
+        raise Unsupported("it has more than two operands")
     arrays = [asarray(trace, x) for x in given]
     for array in arrays:
         geometry.element_type(array.dtype)
@@ -79,12 +82,13 @@ def einsum(trace: Trace, subscripts: Any, /, *given: Any, optimize: Any = False,
     labels, wanted = _parse(subscripts, [x.ndim for x in arrays])
     operands = list(map(_Operand, arrays, labels))
     extents, dtype = _extents(operands), geometry.element_type(expected.dtype)
-    summed = "".join(label for label in extents if label not in wanted)
-    if dtype is BOOL or (not summed and (optimize or len(arrays) == 1)):
+    summed = extents.keys() - set(wanted)
+    if dtype is BOOL or (not summed and (optimize or len(operands) == 1)):
         raise Unsupported("it is boolean, or may give a view or a negative zero")
-    result = _as_product(trace, operands, wanted, extents, dtype) or _as_sum(
-        trace, operands, wanted, extents, dtype
-    )
+    if optimize and len(operands) == 2 and summed & (operands[0].moving ^ operands[1].moving):
+        raise Unsupported("it sums an operand by itself first, in that operand's type")
+    problem = trace, operands, wanted, extents, dtype
+    result = _as_product(*problem) or _as_sum(*problem)
     value = trace.graph.cast(result, dtype)
     return trace.scalar(value) if expected.is_scalar else trace.new(value, expected.order)
 
@@ -105,7 +109,7 @@ def _as_product(
     """None unless both operands share all that is summed, and one has an axis of its own."""
     if len(operands) != 2 or 0 in extents.values() or any(len(set(own)) < len(own) for _, own in operands):
         return None
-    moving = [{a for a, n in zip(own, x.shape, strict=True) if n != 1} for x, own in operands]
+    moving = [operand.moving for operand in operands]
     depth = [a for a in operands[1].labels if a not in wanted and extents[a] != 1]
     rows, columns = ([a for a in wanted if a in moving[k] - moving[1 - k]] for k in (0, 1))
     if not depth or not (rows or columns) or any(axes - set(wanted) != set(depth) for axes in moving):
@@ -124,10 +128,5 @@ def _as_product(
 
     product = trace.call(np.matmul, matrices(operands[0], rows, depth), matrices(operands[1], depth, columns))
     labels = "".join(batch + rows + columns)
-    return _at(
-        trace,
-        trace.graph.reshape(product.read(), tuple(map(extents.__getitem__, labels))),
-        labels,
-        wanted,
-        extents,
-    )
+    unfolded = trace.graph.reshape(product.read(), tuple(extents[label] for label in labels))
+    return _at(trace, unfolded, labels, wanted, extents)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from stridewise.frontend import composites, layers
-from stridewise.frontend.attention import Attention
+from stridewise.frontend.attention import Attention, Multiply
 from stridewise.frontend.composites import Term
 from stridewise.frontend.layers import Rows
 from stridewise.frontend.numpy.geometry import broadcast_shapes, layout_of, order_like
@@ -138,50 +138,65 @@ def cross_entropy(trace: Trace, logits: Any, target: Any, reduction: str) -> Any
 
 
 def attention(trace: Trace, query: Any, key: Any, value: Any, mask: Any, causal: Any, scale: Any) -> Any:
-    graph, arrays = trace.graph, [_real(trace, x) for x in (query, key, value)]
+    arrays = [_real(trace, x) for x in (query, key, value)]
     batch = _attention_batch(*(x.shape for x in arrays))
-    common = np.result_type(*(x.dtype for x in arrays))
-    dtype = dtypes.from_numpy(common)
-    query, key, value = (
-        x.astype((dtype if dtype and dtype.is_float else F64).numpy, copy=False) for x in arrays
-    )
-    given = _Input(trace, query)
-    shape = (*batch, query.shape[-2], value.shape[-1])
+    common = dtypes.from_numpy(np.result_type(*(x.dtype for x in arrays)))
+    dtype = common if common and common.is_float else F64
+    query, key, value = (x.astype(dtype.numpy, copy=False) for x in arrays)
+    graph, given, shape = trace.graph, _Input(trace, query), (*batch, query.shape[-2], value.shape[-1])
     if 0 in shape or not key.shape[-2]:
-        return trace.new(graph.constant(0, given.dtype, shape))
-    library = library_of(trace)._replace(is_narrow=True)  # Its products would need all the scores in memory.
-    generated = not trace.products.refusal(layout_of(query.alias), layout_of(key.mT.alias), library)
-
-    def multiply(a: Node, b: Node, transposed: bool) -> Node:
-        if generated:
-            layout = layout_of((key if transposed else value).alias)
-            return trace.products.multiply(graph, a, b, layout, library, transposed)
-        left, right = trace.new(graph.cast(a, b.dtype)), trace.new(b)
-        return composites.widen(graph, trace.call(np.matmul, left, right.mT if transposed else right).read())
-
-    if mask is not None:
-        mask, scores = _real(trace, mask), (*shape[:-1], key.shape[-2])
-        mask = fitted(trace, mask.read(), scores) if mask.dtype.kind == "b" else given.term(mask, scores).node
-    width = trace.shown(query.shape[-1])
-    scale = 1 / given.term(width, ()).apply("sqrt") if scale is None else given.term(scale, ())
-    layer = Attention(graph, multiply, scale.node, bool(trace.concrete(causal)), mask)
+        return trace.new(graph.constant(0, dtype, shape))
+    mask = None if mask is None else _attention_mask(given, mask, (*shape[:-1], key.shape[-2]))
+    scale = None if scale is None else given.term(scale, ()).node
+    layer = Attention(graph, _multiplier(trace, query, key, value), scale, bool(trace.concrete(causal)), mask)
     result, _ = layer.apply(batch, query.read(), key.read(), value.read())
-    return trace.new(graph.cast(result, given.dtype))
+    return trace.new(graph.cast(result, dtype))
+
+
+def _multiplier(trace: Trace, query: Any, key: Any, value: Any) -> Multiply:
+    # Even a fast library loses on a CPU, since its products would need all the scores in memory.
+    graph, library = trace.graph, library_of(trace)._replace(is_narrow=True)
+
+    def generate(a: Node, b: Node, transposed: bool) -> Node:
+        layout = layout_of((key if transposed else value).alias)
+        return trace.products.multiply(graph, a, b, layout, library, transposed)
+
+    def call(a: Node, b: Node, transposed: bool) -> Node:
+        """In float32, since scores before scaling and sums before dividing may overflow float16."""
+        left, right = (trace.new(composites.widen(graph, x)) for x in (a, b))
+        product: Array = trace.call(np.matmul, left, right.mT if transposed else right)
+        return product.read()
+
+    return (
+        call if trace.products.refusal(layout_of(query.alias), layout_of(key.mT.alias), library) else generate
+    )
+
+
+def _attention_mask(given: _Input, mask: Any, scores: Shape) -> Node:
+    mask = _real(given.trace, mask)
+    try:
+        if mask.dtype.kind == "b":
+            return fitted(given.trace, mask.read(), scores)
+        return given.term(mask, scores).node
+    except ValueError:
+        raise ValueError(
+            f"expected a mask that broadcasts to the scores' shape {scores}, found shape {mask.shape}"
+        ) from None
 
 
 def _attention_batch(query: Shape, key: Shape, value: Shape) -> Shape:
-    if (
-        min(map(len, (query, key, value))) < 2
-        or not sizes.same_shape((query[-1], value[-2]), key[:-3:-1])
-        or not key[-1]
-    ):
-        raise ValueError(
-            "expected a query (..., L, E), a key (..., S, E) and a value (..., S, V), found shapes "
-            f"{query}, {key} and {value}"
-        )
+    shapes = f"found shapes {query}, {key} and {value}"
+    are_matrices = min(map(len, (query, key, value))) >= 2
+    if not (are_matrices and sizes.same_shape((value[-2], query[-1]), key[-2:]) and key[-1]):
+        raise ValueError(f"expected a query (..., L, E), a key (..., S, E) and a value (..., S, V), {shapes}")
 
     def stack(shape: Shape) -> Shape:
         grouped = len(query) > 2 and len(shape) > 2 and shape[-3] and sizes.divides(shape[-3], query[-3])
         return (*shape[:-3], query[-3]) if grouped else shape[:-2]
 
-    return broadcast_shapes(query[:-2], stack(key), stack(value))
+    try:
+        return broadcast_shapes(query[:-2], stack(key), stack(value))
+    except ValueError:
+        raise ValueError(
+            f"expected batch axes that broadcast, and key and value heads that divide the query's, {shapes}"
+        ) from None

@@ -15,9 +15,11 @@ from stridewise.frontend.numpy.geometry import Unsupported
 from stridewise.frontend.numpy.library_calls import as_kind, call_known
 from stridewise.frontend.numpy.operands import asarray
 from stridewise.frontend.numpy.trace import Trace, rule
+from stridewise.frontend.numpy.tracer import Array
 from stridewise.frontend.products import Library
 from stridewise.ir import dtypes, sizes
-from stridewise.ir.dtypes import BOOL
+from stridewise.ir.dtypes import BOOL, DType
+from stridewise.ir.graph import Node
 
 
 def library_of(trace: Trace) -> Library:
@@ -26,35 +28,42 @@ def library_of(trace: Trace) -> Library:
 
 def _product(function: Any, trace: Trace, a: Any, b: Any, /, *args: Any, **options: Any) -> Any:
     x, y = asarray(trace, a), asarray(trace, b)
-    ranks = sorted((x.ndim, y.ndim))
-    if args or options or not ranks[0] or (function is not np.matmul and ranks[1] > 2):
+    fewest, most = sorted((x.ndim, y.ndim))
+    if args or options or not fewest or (function is not np.matmul and most > 2):
         raise Unsupported("its product is not a plain matrix product")
     if x.dtype.hasobject or y.dtype.hasobject or not sizes.equal(x.shape[-1], y.shape[-min(y.ndim, 2)]):
         raise Unsupported("its matrices do not match")
     expected = geometry.forecast(function, geometry.pattern_of(x.alias), geometry.pattern_of(y.alias))
-    graph, kind = trace.graph, dtypes.from_numpy(expected.dtype)
-    if expected.is_scalar and kind and kind is not BOOL:
-        factors = (
-            composites.widen(graph, graph.cast(graph.broadcast(z.read(), x.shape), kind)) for z in (x, y)
-        )
-        return trace.scalar(graph.cast(graph.reduce("add", graph.apply("mul", *factors), (0,)), kind))
+    graph, dtype = trace.graph, dtypes.from_numpy(expected.dtype)
+    if expected.is_scalar and dtype and dtype is not BOOL:
+        return trace.scalar(_dot_product(trace, x, y, dtype))
     columns = y.shape[-1:] if y.ndim > 1 else ()
     shape = (*geometry.broadcast_shapes(x.shape[:-2], y.shape[:-2]), *x.shape[-2:-1], *columns)
     why = "kernels do not compute in its type"
-    if kind and all(dtypes.from_numpy(z.dtype) for z in (x, y)):
-        rank = max(x.ndim, y.ndim, 2)
-        left, right = (z[(None,) * (rank - z.ndim)] for z in (x, y if y.ndim > 1 else y[:, None]))
-        if (
-            x.dtype != y.dtype or not x.dtype.isnative
-        ):  # Two bfloat16 factors give float32, and stay as they are.
-            left, right = (z.astype(kind.numpy, copy=False) for z in (left, right))
-        layouts = geometry.layout_of(left.alias), geometry.layout_of(right.alias)
-        if not (why := trace.products.refusal(*layouts, library_of(trace))):
-            product = trace.products.multiply(graph, left.read(), right.read(), layouts[1], library_of(trace))
-            return trace.new(graph.reshape(graph.cast(product, kind), shape), expected.order)
+    if dtype and dtypes.from_numpy(x.dtype) and dtypes.from_numpy(y.dtype):
+        left, right = _as_stacks(x, y, dtype)
+        layouts, library = [geometry.layout_of(z.alias) for z in (left, right)], library_of(trace)
+        if not (why := trace.products.refusal(layouts[0], layouts[1], library)):
+            product = trace.products.multiply(graph, left.read(), right.read(), layouts[1], library)
+            return trace.new(graph.reshape(graph.cast(product, dtype), shape), expected.order)
     alias = geometry.dense_alias(expected.dtype, shape, expected.order)
     storage = call_known(trace, function, (x, y), {}, alias, why)
     return as_kind(trace, storage, np.generic if expected.is_scalar else np.ndarray)
+
+
+def _dot_product(trace: Trace, x: Array, y: Array, dtype: DType) -> Node:
+    graph = trace.graph
+    factors = (composites.widen(graph, graph.cast(graph.broadcast(z.read(), x.shape), dtype)) for z in (x, y))
+    return graph.cast(graph.reduce("add", graph.apply("mul", *factors), (0,)), dtype)
+
+
+def _as_stacks(x: Any, y: Any, dtype: DType) -> list[Array]:
+    """The factors as stacks of matrices, of one rank and one type."""
+    rank = max(x.ndim, y.ndim, 2)
+    stacks = [z[(None,) * (rank - z.ndim)] for z in (x, y if y.ndim > 1 else y[:, None])]
+    if x.dtype == y.dtype and x.dtype.isnative:  # Two of bfloat16 stay so, although they give float32.
+        return stacks
+    return [z.astype(dtype.numpy, copy=False) for z in stacks]
 
 
 @rule(np.tensordot)
@@ -68,7 +77,7 @@ def tensordot(trace: Trace, a: Any, b: Any, axes: Any = 2) -> Any:
     except (TypeError, ValueError) as error:
         raise Unsupported(str(error)) from error
     depth = [x.shape[axis] for axis in ours]
-    if depth != [y.shape[axis] for axis in theirs]:
+    if not sizes.same_shape(depth, [y.shape[axis] for axis in theirs]):
         raise Unsupported("its operands do not match")
     rows, columns = ([k for k in range(z.ndim) if k not in used] for z, used in ((x, ours), (y, theirs)))
     above, across = [x.shape[k] for k in rows], [y.shape[k] for k in columns]

@@ -12,8 +12,9 @@ import torch
 from stridewise import targets
 from stridewise.frontend.attention import Attention
 from stridewise.frontend.composites import Term
+from stridewise.frontend.layers import affine
 from stridewise.frontend.products import Library
-from stridewise.frontend.torch.rules import Site, Unsupported, rule
+from stridewise.frontend.torch.rules import Site, Unsupported, require_fits, rule
 from stridewise.frontend.torch.values import Tensor
 from stridewise.ir.graph import Node
 from stridewise.ir.layout import Layout
@@ -47,35 +48,32 @@ def matrix_by_vector(site: Site, a: Tensor, b: Tensor) -> Term:
     return Term(graph, graph.reshape(result, site.shape))
 
 
-def _scaled(x: Term, factor: Term) -> Term:
-    return x if factor.known == 1 else x * factor
-
-
 @rule("addmm baddbmm addmv")
 def product_with_bias(site: Site, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Term:
-    if not (is_static((beta, alpha)) and site.dtype.is_float and alpha):
+    is_uniform = bias.dtype is a.dtype is site.dtype  # Eager refuses other types, which its fakes promote.
+    if not (is_uniform and site.dtype.is_float and is_static((beta, alpha)) and alpha):
         raise Unsupported
-    result = _scaled((product if b.ndim > 1 else matrix_by_vector)(site, a, b), site.term(alpha))
-    return result + _scaled(site.term(bias), site.term(beta)) if beta else result  # Even NaN is ignored.
+    for factor in (beta, alpha):
+        require_fits(factor, site.dtype)
+    result = affine((product if b.ndim > 1 else matrix_by_vector)(site, a, b), site.term(alpha), None)
+    if not beta:  # The bias is then ignored, even if it is NaN.
+        return result
+    return result + affine(site.term(bias), site.term(beta), None)
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
 def attention(
     site: Site, query: Tensor, key: Tensor, value: Tensor, dropout: float, causal: bool, mask: Any, scale: Any
 ) -> tuple[Node, Node]:
-    graph, scores = site.graph, (*query.shape[:-1], key.shape[-2])
-    keys = replace(key.layout, shape=key.shape[:-3:-1], strides=key.layout.strides[:-3:-1])
-    generate = _multiplier(site, query.layout, keys)
+    one_transposed = replace(key.layout, shape=key.shape[:-3:-1], strides=key.layout.strides[:-3:-1])
+    generate = _multiplier(site, query.layout, one_transposed)
     if dropout:
         raise Unsupported
 
     def multiply(a: Node, b: Node, transposed: bool) -> Node:
         return generate(a, b, (key if transposed else value).layout, transposed=transposed)
 
-    scale = (
-        1 / site.term(query.shape[-1], shape=()).apply("sqrt")
-        if scale is None
-        else site.term(scale, shape=())
-    )
-    layer = Attention(graph, multiply, scale.node, causal, mask and site.term(mask, shape=scores).node)
+    scale = None if scale is None else site.term(scale, shape=()).node
+    mask = mask and site.term(mask, shape=(*query.shape[:-1], key.shape[-2])).node
+    layer = Attention(site.graph, multiply, scale, causal, mask)
     return layer.apply(query.shape[:-2], query.node, key.node, value.node)
