@@ -1,6 +1,8 @@
 """`jit`, `compile`, Program, the options and the errors."""
 
+import copy
 import inspect
+import pickle
 
 import numpy as np
 import pytest
@@ -104,6 +106,23 @@ def test_a_program_checks_its_arguments(args):
     program(X, W)
     with pytest.raises(sw.LayoutError, match="rms_norm"):
         program(*args)
+
+
+def test_a_program_has_a_name_and_says_how_it_travels():
+    program = sw.compile(rms_norm, X, W)
+    assert repr(program) == "<stridewise.Program rms_norm>"
+    assert copy.copy(program) is copy.deepcopy(program) is program
+    with pytest.raises(TypeError, match=r"stridewise\.load"):
+        pickle.dumps(program)
+
+
+def test_outputs_must_be_a_list():
+    with pytest.raises(sw.StridewiseError, match="expected a list with a TensorSpec for each"):
+        sw.compile(np.exp, W, outputs=sw.TensorSpec(W.shape, W.dtype))
+
+
+def test_completion_offers_what_loads_on_demand():
+    assert {"check", "explain", "nn", "profile"} <= set(dir(sw))
 
 
 def test_source():

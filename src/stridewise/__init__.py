@@ -55,7 +55,7 @@ def compile(
 ) -> Program:
     """Compile a plain or jitted function for these arguments, without running it.
 
-    A TensorSpec may stand for any array, and None in its shape for an axis of any size.
+    They go by position. A TensorSpec may stand for any array, and None in its shape for an axis of any size.
     `outputs` fixes the layouts of the array results, in order.
     """
     return compile_program(function, args, _options_for(function, options), outputs)
@@ -74,6 +74,10 @@ def __getattr__(name: str) -> Any:
     if name in ("check", "explain", "profile"):
         return getattr(importlib.import_module("stridewise.diagnostics"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "nn"]
 
 
 def _options_for(function: Any, options: dict[str, Any]) -> Options:

@@ -97,3 +97,10 @@ def test_kernels_have_their_names_in_pytorchs_profiler(make, gradients):
             found.sum().backward()
     names = [event.name for event in profiler.events() if event.name.startswith("stridewise::")]
     assert names[0] == "stridewise::tanh_softmax" and len(names) == 1 + gradients and found.equal(expected)
+
+
+def test_a_loaded_program_claims_no_speed_up(tmp_path):
+    sw.compile(np.exp, x := np.ones(100)).save(tmp_path / "exp.sw")
+    profile = sw.profile(sw.load(tmp_path / "exp.sw"), x)
+    assert profile.plain_seconds is None and "no plain function" in str(profile)
+    assert "uncompiled" not in str(profile) + profile._repr_html_()

@@ -14,7 +14,6 @@ from stridewise.errors import StridewiseError
 from stridewise.explanation.parts import name_of
 from stridewise.explanation.watch import Watcher
 from stridewise.frontend.capture.trees import leaves, replace_leaves
-from stridewise.program import Program
 
 
 class Rehearsal:
@@ -25,11 +24,7 @@ class Rehearsal:
             raise StridewiseError(
                 f"expected a function and then its arguments, found {type(function).__name__}"
             )
-        self.name = (
-            function._name
-            if isinstance(function, Program)
-            else name_of(getattr(function, "_orig_mod", function))
-        )
+        self.name = name_of(getattr(function, "_orig_mod", function))  # A compiled model wraps its original.
         self._function, self._args, self._kwargs = function, args, kwargs
 
     def __enter__(self) -> Rehearsal:
@@ -64,9 +59,8 @@ class Rehearsal:
                 stack.enter_context(watcher)
             if watcher and "torch._dynamo" in sys.modules:
                 torch = sys.modules["torch"]
-                stack.enter_context(
-                    torch.autograd.set_multithreading_enabled(False)
-                )  # Backward is watched too.
+                # A watcher sees only its own thread, so the backward pass must run there.
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                 if not watcher.probe:
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield lambda: function(*args, **kwargs)

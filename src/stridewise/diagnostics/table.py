@@ -31,7 +31,7 @@ class Row:
 
     @property
     def kind(self) -> str:
-        """ "kernel", "library" or "fallback"."""
+        """One of "kernel", "library" and "fallback"."""
         return self.parts[0].kind
 
 
@@ -63,7 +63,7 @@ class Profile:
 
     name: str
     seconds: float
-    plain_seconds: float
+    plain_seconds: float | None  # None if the call runs a loaded program, which has no plain function.
     sections: list[Section]
     notes: list[str]
 
@@ -101,24 +101,18 @@ class Profile:
         return page.fragment(self)
 
     def __repr__(self) -> str:
-        times = (
-            f"{in_units(self.seconds, 's')} a call, against {in_units(self.plain_seconds, 's')} uncompiled"
-        )
+        times = f"{in_units(self.seconds, 's')} a call"
+        if plain := self.plain_seconds:
+            times += f", against {in_units(plain, 's')} uncompiled ({plain / self.seconds:.2f}x)"
         split = ", ".join(f"{share:.0%} {self.WHERE[kind]}" for kind, share in self.split().items() if share)
-        lines = [f"{self.name}: {times} ({self.plain_seconds / self.seconds:.2f}x)", split, *self.notes]
+        lines = [f"{self.name}: {times}", split, *self.notes]
         return "\n".join([*lines, *(line for section in self.sections for line in self._table(section))])
 
     def _table(self, section: Section) -> Iterator[str]:
         shown, rest = section.rows[:_MOST_ROWS], section.rows[_MOST_ROWS:]
         table = [self.HEADINGS, *(self.cells(section, row) for row in shown)]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        names = [
-            "",
-            *(
-                f"{row.name}{' (fallback)' * (row.kind == 'fallback')}  {places(row.parts[0].lines)}"
-                for row in shown
-            ),
-        ]
+        names = ["", *map(_label, shown)]
         yield ""
         yield f"{section.explanation.name}, where memory gives {in_units(section.bandwidth, 'B/s')}"
         for cells, name in zip(table, names, strict=True):
@@ -126,3 +120,7 @@ class Profile:
         if rest:
             share = sum(row.seconds for row in rest) / self.total
             yield f"  and {len(rest)} more, with {share:.1%} of the time"
+
+
+def _label(row: Row) -> str:
+    return f"{row.name}{' (fallback)' * (row.kind == 'fallback')}  {places(row.parts[0].lines)}"

@@ -100,7 +100,8 @@ def measure(rehearsal: Rehearsal) -> Profile:
         sections = [stopwatch.section() for stopwatch in started if stopwatch.laps]
         rehearsal.run(plainly)
         rehearsal.snapshot.restore()
-        plain_seconds = _median(lambda: rehearsal.time(plainly, finish))
+        has_plain_form = not plainly.notes  # A loaded program notes that it has none.
+        plain_seconds = _median(lambda: rehearsal.time(plainly, finish)) if has_plain_form else None
     return Profile(rehearsal.name, seconds, plain_seconds, sections, [*watcher.notes, *plainly.notes])
 
 

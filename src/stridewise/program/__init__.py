@@ -3,6 +3,7 @@
 base        what every Program can do
 compiled    those that `compile` makes, which have their function
 loaded      those that `load` makes, which have only its traces
+layouts     arrays that lie as specs say
 """
 
 from stridewise.program.base import Program

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from stridewise.codegen import machine
 from stridewise.dispatch.cases import Case
@@ -24,9 +24,9 @@ _NO_KEYWORDS: dict[str, Any] = {}
 
 
 class Program(abc.ABC):
-    """Call it as the function. `kernels` has a record for each generated kernel, in the order they run."""
+    """Call it as the function, with its arguments by position."""
 
-    _name: str
+    __name__: str
     _explanation: Explanation | None = None  # Of the plan for typical sizes.
     _refusal = ""  # Why there is none.
 
@@ -40,8 +40,25 @@ class Program(abc.ABC):
     def _contents(self) -> Iterator[Contents]:
         """What a file could hold of it, best first."""
 
+    def __repr__(self) -> str:
+        return f"<stridewise.Program {self.__name__}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"{self!r} can't be pickled. Save it, and call stridewise.load in the other process; or send "
+            "stridewise.jit(function), which can be."
+        )
+
+    def __deepcopy__(self, memo: object) -> Program:
+        """As for a function."""
+        return self
+
+    def __copy__(self) -> Program:
+        return self
+
     @property
     def kernels(self) -> list[Kernel]:
+        """A record for each generated kernel, in the order they run."""
         return self._explanation.kernels if self._explanation else []
 
     def source(self, language: str) -> str:
@@ -58,8 +75,9 @@ class Program(abc.ABC):
             return text if language == "llvm" else machine.assembly(text, target)
 
     def explain(self) -> Report:
+        """What fused, what did not, and why. Nothing runs."""
         if self._explanation is None:
-            return Report(f"{self._name} runs uncompiled: {self._refusal}")
+            return Report(f"{self.__name__} runs uncompiled: {self._refusal}")
         return report(self._explanation)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -75,7 +93,7 @@ class Program(abc.ABC):
             except Unencodable as error:
                 fault = str(error)
         raise StridewiseError(
-            f"{self._name} can't be saved: {fault}. Move that part out of the function, and pass it only "
+            f"{self.__name__} can't be saved: {fault}. Move that part out of the function, and pass it only "
             "arrays, numbers, strings, tuples, lists and dicts."
         )
 
@@ -95,7 +113,9 @@ class OfCases(Program):
         return self._plainly(args) if result is PLAIN else result
 
     @abc.abstractmethod
-    def _missed(self, args: tuple[Any, ...]) -> Any: ...
+    def _missed(self, args: tuple[Any, ...]) -> Any:
+        """The result of a call that no case serves, or PLAIN."""
 
     def _plainly(self, args: tuple[Any, ...]) -> Any:
+        """Only the cases of a program that has its function ask for this."""
         raise NotImplementedError

@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import abc
-import mmap
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from stridewise.dispatch.arguments import Arguments
 from stridewise.dispatch.blanks import MAX_TRACES, Attempt, Blueprint, with_blanks
@@ -22,20 +18,19 @@ from stridewise.explanation.parts import name_of
 from stridewise.frontend.capture.library import Output
 from stridewise.frontend.capture.outside import History
 from stridewise.frontend.capture.session import Refusal, Trace, definition_of
-from stridewise.frontend.capture.trees import leaves, map_leaves, replace_leaves
-from stridewise.frontend.numpy.geometry import Blank, Placeholder
+from stridewise.frontend.capture.trees import leaves, replace_leaves
+from stridewise.frontend.numpy.geometry import Blank
 from stridewise.frontend.products import Products
-from stridewise.ir.layout import Layout, TensorSpec
+from stridewise.ir.layout import TensorSpec
 from stridewise.ir.sizes import Symbols
 from stridewise.options import Options
 from stridewise.pipeline import TracedCompilation
 from stridewise.program.base import OfCases, Program
+from stridewise.program.layouts import laid_out, placeholder, require_outputs
 from stridewise.runtime.native import runtime
 
 if TYPE_CHECKING:
     from stridewise.saved.contents import Contents
-
-_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # mmap names this flag only from Python 3.13.
 
 
 class _FromFunction(Program):
@@ -48,13 +43,11 @@ class _FromFunction(Program):
         options: Options,
         outputs: Sequence[TensorSpec] | None,
     ) -> None:
-        for number, spec in enumerate(outputs or ()):
-            if not isinstance(spec, TensorSpec):
-                raise StridewiseError(f"expected a TensorSpec for output {number}, found {spec!r}")
-            spec.require_writable(f"output {number}")
+        if outputs is not None:
+            require_outputs(outputs)
         products, arguments = Products.of(options, ahead_of_time=True), Arguments.of(args)
         self._function = Jitted(function, options, outputs, products)
-        self._outputs, self._name = outputs, name_of(function)
+        self._outputs, self.__name__ = outputs, name_of(function)
         self._is_foreign = any(map(is_foreign, leaves(args)))
         blanks = with_blanks(args, list(map(Blank, arguments.layouts)))
         self._blueprint = Blueprint(self._function.function, blanks, arguments, outputs, products)
@@ -75,18 +68,18 @@ class _FromFunction(Program):
     def _mlir(self) -> str:
         from stridewise import mlir  # Loaded on demand, to keep `import stridewise` quick.
 
-        return mlir.export(self._name, self._exported(Products.EVERY), self._outputs)
+        return mlir.export(self.__name__, self._exported(), self._outputs)
 
-    def _exported(self, products: Products) -> Trace:
+    def _exported(self) -> Trace:
         """The trace for typical sizes, made on blanks. No plan has added a guard to it."""
         if self._is_foreign:
             raise StridewiseError(
-                f"expected a program compiled on NumPy's arrays or on specs, found {self._name}, which was "
-                "compiled on another library's arrays"
+                f"expected a program compiled on NumPy's arrays or on specs, found {self.__name__}, which "
+                "was compiled on another library's arrays"
             )
-        outcome = replace(self._blueprint, products=products, history=History()).principal().outcome
+        outcome = replace(self._blueprint, products=Products.EVERY, history=History()).principal().outcome
         if isinstance(outcome, Refusal):
-            raise StridewiseError(f"{outcome}, so {self._name} has no graph")
+            raise StridewiseError(f"{outcome}, so {self.__name__} has no graph")
         return outcome
 
     def _contents(self) -> Iterator[Contents]:
@@ -97,10 +90,12 @@ class _FromFunction(Program):
             blueprint = replace(self._blueprint, history=History(ints_vary), has_function=False)
             if isinstance((principal := blueprint.principal()).outcome, Trace):
                 options, arity = self._function.options, len(blueprint.args)
-                yield Contents(self._name, options, arity, blueprint.arguments, blueprint.explore(principal))
+                yield Contents(
+                    self.__name__, options, arity, blueprint.arguments, blueprint.explore(principal)
+                )
             elif not ints_vary:
                 raise StridewiseError(
-                    f"{self._name} can't be saved, as it now runs uncompiled: {principal.outcome}"
+                    f"{self.__name__} can't be saved, as it now runs uncompiled: {principal.outcome}"
                 )
 
 
@@ -108,11 +103,9 @@ class _Static(_FromFunction):
     """A jitted function that takes only one layout."""
 
     def _compile(self, args: Sequence[Any]) -> None:
-        self._accepted: bytes | None = None
+        self._accepted: bytes | None = None  # The signature of the last call whose layouts were verified.
         self._signature: Callable[..., Any] = lambda *values: runtime().signature(*values)
-        examples = replace_leaves(
-            args, lambda x: isinstance(x, TensorSpec), lambda x: _zeros(x.layout, Placeholder)
-        )
+        examples = replace_leaves(args, lambda x: isinstance(x, TensorSpec), placeholder)
         try:
             compilation = self._function.compile(examples, {})
         except Refusal as refusal:
@@ -127,18 +120,18 @@ class _Static(_FromFunction):
     def __call__(self, *args: Any) -> Any:
         signature = self._signature(*args) or self._signature(*leaves(args))
         if signature != self._accepted:
-            self._blueprint.arguments.sizes_in(args, self._name)
+            self._blueprint.arguments.sizes_in(args, self.__name__)
             self._signature = runtime().signature
             self._accepted = None if any(map(is_foreign, leaves(args))) else signature
         result = self._function(*args)
-        return _laid_out(result, self._outputs) if self._outputs else result
+        return laid_out(result, self._outputs) if self._outputs else result
 
     def _contents(self) -> Iterator[Contents]:
         from stridewise.saved.contents import Contents
 
         if self._is_foreign and not self._on_tensors:
             raise StridewiseError(
-                f"{self._name} can't be saved, as it was traced on CuPy's arrays. Compile it with NumPy's "
+                f"{self.__name__} can't be saved, as it was traced on CuPy's arrays. Compile it with NumPy's "
                 "functions, on TensorSpecs and with a GPU target. The loaded program takes CuPy's arrays."
             )
         if not self._on_tensors:
@@ -147,14 +140,13 @@ class _Static(_FromFunction):
         trace, compilation = self._on_tensors
         if not compilation.is_direct:
             raise StridewiseError(
-                f"{self._name} can't be saved, as it needs PyTorch's autograd or returns a view of another "
-                "tensor. Compile it under torch.no_grad(), and clone the views that it returns."
+                f"{self.__name__} can't be saved, as it needs PyTorch's autograd or returns a view of "
+                "another tensor. Compile it under torch.no_grad(), and clone the views that it returns."
             )
-        options = replace(
-            self._function.options, target=self._function.options.target or compilation.target.name
-        )
+        options = self._function.options
+        options = replace(options, target=options.target or compilation.target.name)
         attempt, blueprint = Attempt((), Symbols(are_axes=True), trace), self._blueprint
-        yield Contents(self._name, options, len(blueprint.args), blueprint.arguments, [attempt])
+        yield Contents(self.__name__, options, len(blueprint.args), blueprint.arguments, [attempt])
 
 
 def _of_tensors(compilation: TracedCompilation) -> tuple[Trace, TracedCompilation]:
@@ -168,6 +160,8 @@ def _of_tensors(compilation: TracedCompilation) -> tuple[Trace, TracedCompilatio
 
 
 class _Dynamic(OfCases, _FromFunction):
+    """It traces again for sizes that no case serves, and remembers those at which that failed."""
+
     def _compile(self, args: Sequence[Any]) -> None:
         principal = self._blueprint.principal()
         self._refused: list[Attempt] = []
@@ -179,10 +173,10 @@ class _Dynamic(OfCases, _FromFunction):
 
     def _case(self, trace: Trace, arity: int) -> Case:
         trace.forget_examples()
-        return Case(self._name, trace, arity, self._function.options, self._function.fall_back)
+        return Case(self.__name__, trace, arity, self._function.options, self._function.fall_back)
 
     def _missed(self, args: tuple[Any, ...]) -> Any:
-        sizes = self._blueprint.arguments.sizes_in(args, self._name)
+        sizes = self._blueprint.arguments.sizes_in(args, self.__name__)
         if (
             self._refusal
             or traps_errors()
@@ -212,7 +206,7 @@ class _Dynamic(OfCases, _FromFunction):
 
     def _plainly(self, args: tuple[Any, ...]) -> Any:
         result = self._blueprint.function(*args)
-        return _laid_out(result, self._outputs) if self._outputs else result
+        return laid_out(result, self._outputs) if self._outputs else result
 
 
 def compile_program(
@@ -225,35 +219,3 @@ def compile_program(
             "Describe it by a TensorSpec too; or for PyTorch's own functions, use torch.compile."
         )
     return (_Dynamic if is_dynamic else _Static)(function, args, options, outputs)
-
-
-def _zeros(layout: Layout, memory: type[mmap.mmap] = mmap.mmap) -> np.ndarray[Any, Any]:
-    """An array that costs no memory until it is written."""
-    pages = memory(-1, layout.span + 1, mmap.MAP_PRIVATE | mmap.MAP_ANON | _NO_RESERVE)
-    start = -layout.address().low if layout.span else 0
-    return np.ndarray(layout.shape, layout.dtype.numpy, pages, start, layout.strides)
-
-
-def _laid_out(result: Any, outputs: Sequence[TensorSpec]) -> Any:
-    """The result, with the layouts that were asked for even if this call had to run plainly."""
-    arrays = [leaf for leaf in leaves(result) if isinstance(leaf, (np.ndarray, np.generic))]
-    if len(arrays) != len(outputs) or all(map(_lies_as, arrays, outputs)):
-        return result
-    specs = iter(outputs)
-
-    def moved(leaf: Any) -> Any:
-        if not isinstance(leaf, (np.ndarray, np.generic)) or _lies_as(leaf, spec := next(specs)):
-            return leaf
-        home = _zeros(spec.layout_at(leaf.shape))
-        home[...] = leaf
-        return home
-
-    return map_leaves(moved, result)
-
-
-def _lies_as(array: Any, spec: TensorSpec) -> bool:
-    return (
-        not array.ndim
-        or array.ndim != len(spec.shape)
-        or array.strides == spec.layout_at(array.shape).strides
-    )

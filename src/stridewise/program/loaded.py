@@ -21,17 +21,14 @@ from stridewise.saved import contents
 class Loaded(OfCases):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._held, self._extras = contents.read(path)
-        self._name, self._cases, self._explanation = (
-            self._held.name,
-            self._held.cases(),
-            self._held.explanation(),
-        )
+        self.__name__ = self._held.name
+        self._cases, self._explanation = self._held.cases(), self._held.explanation()
         kernels.ship(self._extras)
 
     def _mlir(self) -> str:
         if contents.MLIR not in self._extras:
             raise StridewiseError(
-                f"the file of {self._name} has no MLIR: the function has none, or captures more than "
+                f"the file of {self.__name__} has no MLIR: the function has none, or captures more than "
                 f"{contents.MAX_BYTES_FOR_MLIR:,} bytes of arrays. Export it from the program that "
                 "compile returns."
             )
@@ -41,7 +38,7 @@ class Loaded(OfCases):
         yield self._held
 
     def _missed(self, args: tuple[Any, ...]) -> NoReturn:
-        held, name = self._held, self._name
+        held, name = self._held, self.__name__
         sizes = held.arguments.sizes_in(args, name)
         if len(args) != held.arity:
             raise TypeError(f"{name} was compiled for {held.arity} arguments, but got {len(args)}")
@@ -58,7 +55,7 @@ class Loaded(OfCases):
         for refusal in outcomes:
             if isinstance(refusal, Refusal) and refusal.__cause__:
                 error = type(refusal.__cause__)(*refusal.__cause__.args)
-                for legend in filter(None, [held.arguments.legend()]):
+                if legend := held.arguments.legend():
                     error.add_note(f"where {legend}")
                 raise error
         if traces and not all(changes):

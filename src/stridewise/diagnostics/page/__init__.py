@@ -33,9 +33,8 @@ _ROWS_IN_SIGHT = 15
 
 def document(profile: Profile) -> str:
     head = tag("head", Markup(_HEAD), tag("title", f"{profile.name}: Stridewise profile"))
-    return "<!doctype html>\n" + tag(
-        "html", head, tag("body", fragment(profile), style="margin:0"), lang="en"
-    )
+    body = tag("body", fragment(profile), style="margin:0")
+    return "<!doctype html>\n" + tag("html", head, body, lang="en")
 
 
 def fragment(profile: Profile) -> Markup:
@@ -47,11 +46,10 @@ def fragment(profile: Profile) -> Markup:
 
 def _summary(profile: Profile) -> Iterator[Markup]:
     split = {kind: share for kind, share in profile.split().items() if share >= 0.001}
-    figures = {
-        "a call": in_units(profile.seconds, "s"),
-        "uncompiled": in_units(profile.plain_seconds, "s"),
-        "speed-up": f"{profile.plain_seconds / profile.seconds:.2f}\N{MULTIPLICATION SIGN}",
-    }
+    figures = {"a call": in_units(profile.seconds, "s")}
+    if plain := profile.plain_seconds:
+        figures["uncompiled"] = in_units(plain, "s")
+        figures["speed-up"] = f"{plain / profile.seconds:.2f}\N{MULTIPLICATION SIGN}"
     if profile.sections:
         figures["measured memory bandwidth"] = in_units(profile.sections[0].bandwidth, "B/s")
     yield tag("p.eyebrow", "Stridewise profile")
