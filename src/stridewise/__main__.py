@@ -31,10 +31,8 @@ def _answer(ask: Callable[[], object]) -> str:
 
 def _info() -> _Rows:
     for package in _PACKAGES:
-        yield (
-            package,
-            next((found.version for found in metadata.distributions(name=package)), "not installed"),
-        )
+        versions = (found.version for found in metadata.distributions(name=package))
+        yield package, next(versions, "not installed")
     yield "LLVM", ".".join(map(str, machine.VERSION))
     yield "Python", f"{platform.python_version()} on {platform.platform()}"
     yield "CPU", _answer(lambda: f"{(cpu := targets.lookup('cpu')).cpu}, {8 * cpu.vector_bytes}-bit vectors")
@@ -69,9 +67,8 @@ def _spelled(size: int) -> str:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="stridewise", description="A fusion compiler for array programs.")
     commands = parser.add_subparsers(required=True, dest="command")
-    commands.add_parser("info", help="show versions, the CPU, the targets and the GPU driver").set_defaults(
-        action="info"
-    )
+    info = commands.add_parser("info", help="show versions, the CPU, the targets and the GPU driver")
+    info.set_defaults(action="info")
     cache = commands.add_parser("cache", help="show the size of the disk cache, or clear it")
     cache.add_argument(
         "action",

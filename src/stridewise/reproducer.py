@@ -18,7 +18,7 @@ from stridewise.errors import StridewiseError
 from stridewise.ir.encoding import Encoder, Unencodable
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.sizes import Definition, Size, Symbols
-from stridewise.runtime.arrays import Arrays
+from stridewise.runtime.arrays import Arrays, are_tensors
 from stridewise.targets import Target
 
 _SCRIPT = '''"""Repeats an internal error of Stridewise. Run it with Python."""
@@ -76,7 +76,7 @@ def of_graph(graph: Graph, outputs: Sequence[Node], target: Target, tma: str, ar
         "symbols": encoder.symbols(graph.symbols or Symbols()),
         "target": target.name if target.gpu else asdict(target),
         "tma": tma,
-        "on_tensors": type(arrays).__module__ == "stridewise.runtime.tensors",
+        "on_tensors": are_tensors(arrays),
     }
 
 

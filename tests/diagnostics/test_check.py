@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from numpy.lib.stride_tricks import sliding_window_view
-from programs import random_program
+from programs import NAMESPACE, describe, random_program
 from torch_harness import compiled
 
 import stridewise as sw
@@ -108,12 +107,12 @@ class TestNoFalseAlarms:
     @pytest.mark.parametrize("seed", range(1500) if LONG else [*range(20), 251])
     def test_random_programs(self, seed):
         rng = random.Random(seed)
-        source, args = random_program(rng, rng.randint(1, 10))
-        exec(source, namespace := {"np": np, "sliding_window_view": sliding_window_view})
-        for x in args:
-            if x.dtype.kind == "f" and x.flags.writeable:
+        program = random_program(rng, rng.randint(1, 10))
+        for x in program.args:
+            if type(x) is np.ndarray and x.dtype.kind == "f" and x.flags.writeable:
                 x *= 0.7  # So that sums round.
-        assert sw.check(sw.jit(namespace["f"]), *args), source
+        verdict = sw.check(sw.jit(program.function(NAMESPACE | {"nn": sw.nn})), *program.args)
+        assert verdict, f"{verdict}\n{describe(program)}"
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
     def test_a_training_step(self, dtype):

@@ -49,7 +49,7 @@ class Audit(Probe):
         self._graph, self._plan = explanation.compilation.graph, explanation.compilation.plan
         self._makers: dict[Node, list[Part]] = {}
         for part in explanation.parts:
-            for node in dict.fromkeys(nest.node for nest in part.step.nests if nest.target):
+            for node in _stored_by(part):
                 self._makers.setdefault(node, []).append(part)
         self._writes = any(part.step.writes for part in explanation.parts)
 
@@ -77,26 +77,22 @@ class Audit(Probe):
             homes = {
                 node: (values[key], layout) for node, key, layout in self._finished(part) if key in values
             }
-            found = (
-                self._check(part, homes) if findings.draw is None else self._shake(part, homes, findings.draw)
-            )
-            self._known |= found
+            draw = findings.draw
+            self._known |= self._check(part, homes) if draw is None else self._shake(part, homes, draw)
         if part is self._explanation.parts[-1]:
             self._inputs, self._known = (), {}
 
     def _finished(self, part: Part) -> Iterator[tuple[Node, Key, Layout]]:
         """The values that are whole once a kernel has run, and where they lie if they reach memory."""
-        for node in dict.fromkeys(nest.node for nest in part.step.nests if nest.target):
+        for node in _stored_by(part):
             if self._makers[node][-1] is part:
+                key: Key
                 if node.op in ("buffer", "write"):
-                    yield (
-                        node,
-                        node.args[1] if node.op == "write" else node,
-                        substituted(node.attr, self._sizes),
-                    )
+                    key, layout = node.args[1] if node.op == "write" else node, node.attr
                 else:
                     buffer, layout = self._plan.homes[node]
-                    yield node, key_of(buffer), substituted(layout, self._sizes)
+                    key = key_of(buffer)
+                yield node, key, substituted(layout, self._sizes)
 
     def _check(self, part: Part, homes: dict[Node, tuple[Any, Layout]]) -> dict[Node, Array]:
         reference, findings = self._reference(), self._findings
@@ -131,6 +127,10 @@ class Audit(Probe):
         reference.values |= self._known
         reference.sizes = self._sizes
         return reference
+
+
+def _stored_by(part: Part) -> Iterable[Node]:
+    return dict.fromkeys(nest.node for nest in part.step.nests if nest.target)
 
 
 class _Reference(Noisy):

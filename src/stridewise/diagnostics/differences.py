@@ -22,9 +22,8 @@ def distance(a: Array, b: Array) -> Array:
         return np.where(same, 0, np.inf)
     wide = complex if a.dtype.kind == "c" else float
     gap = np.abs(a.astype(wide) - b.astype(wide))
-    return np.where(
-        same, 0, np.where(gap > 0, gap, np.where(gap == 0, 1, np.inf))
-    )  # Huge ints may round alike.
+    gap = np.where(gap == 0, 1, gap)  # Huge ints that differ may round alike.
+    return np.where(same, 0, np.where(np.isnan(gap), np.inf, gap))
 
 
 class Difference(NamedTuple):

@@ -107,9 +107,8 @@ class Snapshot:
             set_version = torch._C._autograd._unsafe_set_version_counter
             self._saved.append(_value(lambda: x._version, lambda version: set_version((x,), (version,))))
         alias = x.detach()
-        self._saved.append(
-            place := _Saved(lambda: _place(x) != _place(alias), lambda: setattr(x, "data", alias))
-        )
+        place = _Saved(lambda: _place(x) != _place(alias), lambda: setattr(x, "data", alias))
+        self._saved.append(place)
         if (storage := torch._C._storage_id(x)) not in self._storages:
             memory = bytes_of(x)
             before = memory.clone()
@@ -217,7 +216,8 @@ def _container(container: Any) -> _Saved:
     def put_back() -> None:
         kind.clear(container)
         if is_mapping:
-            for key, item in zip(known, known[len(known) // 2 :], strict=False):
+            count = len(known) // 2  # The keys, and then the values.
+            for key, item in zip(known[:count], known[count:], strict=True):
                 kind.__setitem__(container, key, item)
         else:
             (kind.update if kind is set else kind.extend)(container, known)
@@ -232,7 +232,7 @@ def _array(x: Any) -> Iterator[_Saved]:
     if is_cupy(x):
         upload = sys.modules["cupy"].asarray
         yield _value(x.get, lambda host: x.__setitem__(..., upload(host)), np.ndarray.tobytes)
-    elif not x.__array_interface__["data"][1]:
+    elif not x.__array_interface__["data"][1]:  # Writeable. The flag would warn of a broadcast array.
         plain, before = np.asarray(x), np.array(x)
         yield _Saved(lambda: plain.tobytes() != before.tobytes(), lambda: np.copyto(plain, before))
 

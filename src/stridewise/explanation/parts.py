@@ -99,16 +99,9 @@ class Explanation:
     @property
     def kernels(self) -> list[Kernel]:
         return [
-            Kernel(
-                part.name,
-                launch.template,
-                self._loads(launch),
-                ops_of(part),
-                part.lines,
-                hint(launch.traffic),
-            )
+            Kernel(part.name, work.template, self._loads(work), ops_of(part), part.lines, hint(work.traffic))
             for part in self.parts
-            if isinstance(launch := part.work, Launch)
+            if isinstance(work := part.work, Launch)
         ]
 
     @property

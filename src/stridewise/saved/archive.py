@@ -22,9 +22,7 @@ def write(path: str | os.PathLike[str], document: dict[str, Any], members: Mappi
     """Each member is bytes, which are compressed, or an array of them."""
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
-        raise StridewiseError(
-            f"expected the path of a file, found {os.fspath(path)}, which is something else"
-        )
+        raise StridewiseError(f"expected the path of a file, found a folder or a device at {os.fspath(path)}")
     partial = target.with_name(f".stridewise-{os.urandom(8).hex()}")
     try:
         with partial.open("xb+") as file:
@@ -39,10 +37,8 @@ def write(path: str | os.PathLike[str], document: dict[str, Any], members: Mappi
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
-    except OSError as error:
-        raise type(error)(
-            error.errno, error.strerror, os.fspath(path)
-        ) from None  # Not the partial file's name.
+    except OSError as error:  # It would name the partial file.
+        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
     finally:
         partial.unlink(missing_ok=True)
 

@@ -67,9 +67,8 @@ def write(path: str | os.PathLike[str], contents: Contents, mlir: Callable[[], s
             members[MLIR] = mlir().encode()
     compilation = contents.explanation().compilation
     target = compilation.target
-    for schedule in {
-        step.schedule for step in compilation.steps if isinstance(step, Launch) and not target.gpu
-    }:
+    launches = [] if target.gpu else [step for step in compilation.steps if isinstance(step, Launch)]
+    for schedule in {launch.schedule for launch in launches}:
         members[kernels.code_name(schedule, target)] = kernels.object_code(schedule, target)
     archive.write(path, document, dict(sorted(members.items())))
 
@@ -131,9 +130,9 @@ def read(path: str | os.PathLike[str]) -> tuple[Contents, dict[str, bytes]]:
     extras = {name: each for name, each in members.items() if not name.startswith(values.ARRAYS)}
     try:
         return _decoded(document, members), extras
+    except DeviceError:
+        raise
     except (LookupError, ValueError, TypeError, AttributeError, StridewiseError) as error:
-        if isinstance(error, DeviceError):
-            raise
         raise StridewiseError(
             f"{os.fspath(path)} holds something that this release does not know ({error!r}). If a newer "
             "Stridewise or NumPy saved it, upgrade to load it."
@@ -159,11 +158,8 @@ def _decoded(document: dict[str, Any], members: dict[str, bytes]) -> Contents:
         graph, memories = decoder.graph(data["graph"])
         outputs = list(map(Output, memories, decoder.value(data["conversions"])))
         script, result = ScriptDecoder(decoder).decode(data["script"], len(sizes))
-        return Attempt(
-            sizes,
-            symbols,
-            Trace(graph, script, outputs, result, [], dict(decoder.value(data["layouts"])), place),
-        )
+        layouts = dict(decoder.value(data["layouts"]))
+        return Attempt(sizes, symbols, Trace(graph, script, outputs, result, [], layouts, place))
 
     attempts, options = list(map(attempt, document["traces"])), Options.parse(document["options"])
     return Contents(str(document["name"]), options, int(document["arity"]), arguments, attempts)

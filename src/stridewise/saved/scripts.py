@@ -56,12 +56,9 @@ class ScriptEncoder:
         for line in script.lines:
             if (label := script.reasons.get(line)) not in self._ignored:
                 self._line(ast.parse(line).body[0], label)
-        for node in trace.graph.effects:
-            if (
-                node.op == "write"
-                and (given := script.inputs[node.args[1].attr]).variable not in self._varying
-            ):
-                raise Unencodable(f"{node.origin}: it changes {given.label}, which is not an argument")
+        for write in (node for node in trace.graph.effects if node.op == "write"):
+            if (given := script.inputs[write.args[1].attr]).variable not in self._varying:
+                raise Unencodable(f"{write.origin}: it changes {given.label}, which is not an argument")
         inputs = [[self._about(x.label, ast.Name(x.variable)), x.label] for x in script.inputs]
         self._varying |= {f"r{k}": ["output", k] for k in range(len(trace.outputs))}
         result = self._about("its result", ast.parse(trace.result, mode="eval").body)
@@ -151,8 +148,10 @@ class ScriptDecoder:
         """The script, and the expression for the result. The first `sizes` inputs are dynamic sizes."""
         script = self._script
         for kind, tree, *label in data["steps"]:
-            self._steps.append(script.let(self._text(tree)) if kind == "let" else "")
-            if kind != "let":
+            if kind == "let":
+                self._steps.append(script.let(self._text(tree)))
+            else:
+                self._steps.append("")  # A guard has a number, but no variable.
                 script.require(self._text(tree), str(label[0]))
         for slot, (tree, label) in enumerate(data["inputs"]):
             variable = self._text(tree)

@@ -12,11 +12,11 @@ import numpy as np
 
 from stridewise.frontend.capture.purity import is_namedtuple, is_plain_namedtuple
 from stridewise.frontend.numpy.calls import Dialect, LibraryCall, NumpyCallee, Slot
-from stridewise.frontend.numpy.geometry import NumpyArray, alias_of, byte_bounds
+from stridewise.frontend.numpy.geometry import NumpyArray, alias_of, zeros_as
 from stridewise.ir import dtypes, encoding
 from stridewise.ir.encoding import Unencodable
 from stridewise.ir.graph import Alias, Callee, Node
-from stridewise.ir.interpret import array_view
+from stridewise.ir.interpret import distinct
 from stridewise.saved import names
 
 ARRAYS = "arrays/"
@@ -74,12 +74,8 @@ class Encoder(encoding.Encoder):
             return {"array": self.array(value)}
         if isinstance(value, type) and value.__name__ == dtypes.BF16.name:
             return {"scalar type": encode(np.dtype(value))}
-        if (
-            isinstance(value, type)
-            and is_namedtuple(value)
-            and (is_plain_namedtuple(value) or issubclass(value, _Record))
-        ):
-            return {"record type": [value.__name__, *value._fields]}  # type: ignore[attr-defined]
+        if _is_record_type(value):
+            return {"record type": [value.__name__, *value._fields]}
         name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
         what = "class" if isinstance(value, type) else "function" if callable(value) else kind.__name__
         raise Unencodable(f"the {what} {name}" if name else f"a {kind.__name__}")
@@ -87,15 +83,11 @@ class Encoder(encoding.Encoder):
     def array(self, array: NumpyArray) -> list[Any]:
         """Its layout, and the member that has its elements in C order, without those that are broadcast."""
         if id(array) not in self._arrays:
-            layout, distinct = self.value(alias_of(array)), _distinct(array)
-            elements = np.ascontiguousarray(distinct).reshape(-1).view(np.uint8)
+            layout = self.value(alias_of(array))
+            elements = np.ascontiguousarray(distinct(array)).reshape(-1).view(np.uint8)
             name = ARRAYS + hashlib.sha256(elements.data).hexdigest()
             self.members[name], self._arrays[id(array)] = elements, (array, [layout, name])
         return self._arrays[id(array)][1]  # type: ignore[no-any-return]
-
-
-def _distinct(array: NumpyArray) -> NumpyArray:
-    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
 
 
 class Decoder(encoding.Decoder):
@@ -138,12 +130,8 @@ class Decoder(encoding.Decoder):
 
     def array(self, layout: Alias, member: str) -> NumpyArray:
         if (layout, member) not in self._made:
-            low, high = byte_bounds(layout) if 0 not in layout.shape else (0, 0)
-            array = array_view(
-                np.zeros(high - low + 1, np.uint8), layout._replace(offset=-low, writeable=True)
-            )
-            distinct = _distinct(array)
-            distinct[...] = np.frombuffer(self._members[member], layout.dtype).reshape(distinct.shape)
+            elements = distinct(array := zeros_as(layout))
+            elements[...] = np.frombuffer(self._members[member], layout.dtype).reshape(elements.shape)
             array.flags.writeable = layout.writeable
             self._made[layout, member] = array
         return self._made[layout, member]  # type: ignore[no-any-return]
@@ -166,6 +154,11 @@ class _Record(tuple[Any, ...]):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={x!r}' for name, x in self._asdict().items())})"
+
+
+def _is_record_type(value: Any) -> bool:
+    is_named = isinstance(value, type) and is_namedtuple(value)
+    return is_named and (is_plain_namedtuple(value) or issubclass(value, _Record))
 
 
 def _record_type(name: str, *fields: str) -> type:

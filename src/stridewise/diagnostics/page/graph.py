@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 _WIDTH, _LEFT, _RIGHT = 960, 70, 900
 _PADDING, _GAP, _TITLE = 12, 18, 30  # In a box, between boxes, and the height of a box's heading.
 _CHIP, _PITCH, _STRIDE = 20, 26, 20  # An op's height, the distance between rows, the gap between columns.
-_MOST_BOXES, _MOST_ROWS = 120, 6
+_MOST_BOXES, _MOST_ROWS, _TITLE_LETTERS = 120, 6, 96
+_KINDS = {"kernel": "", "library": "library call  ", "fallback": "fallback  "}
 
 
 @dataclass(eq=False)
@@ -98,24 +99,15 @@ def _box(explanation: Explanation, part: Part, seconds: float, y: float) -> tupl
             chips = [_Chip(few(ops_of(part), 14)[:108])]
         inside = [*(_edge(a, b) for b in chips for a in b.operands), *map(_chip, chips)]
         height += max((chip.y + _PITCH + 6 for chip in chips), default=0)
-    room = 96 - len(part.name)
-    where = {"kernel": "", "library": "library call  ", "fallback": "fallback  "}[part.kind] + places(
-        part.lines
-    )
-    return tag(
-        "g",
+    name, kind = part.name[:_TITLE_LETTERS], _KINDS[part.kind]
+    where = (kind + places(part.lines))[: _TITLE_LETTERS - len(name)]
+    shapes = [
         tag(f"rect.box.{part.kind}", width=_RIGHT - _LEFT, height=height, rx=7),
-        tag(
-            "text",
-            tag("tspan.strong", part.name[:96]),
-            tag("tspan.muted", where[: max(room, 0)], dx=12),
-            x=_PADDING,
-            y=19,
-        ),
+        tag("text", tag("tspan.strong", name), tag("tspan.muted", where, dx=12), x=_PADDING, y=19),
         tag("text.end", in_units(seconds, "s"), x=_RIGHT - _LEFT - _PADDING, y=19),
         tag("g", *inside, transform=f"translate({_PADDING} {_TITLE + 2})"),
-        transform=f"translate({_LEFT} {y})",
-    ), height
+    ]
+    return tag("g", *shapes, transform=f"translate({_LEFT} {y})"), height
 
 
 def _chips(explanation: Explanation, part: Part, with_arguments: bool = True) -> list[_Chip]:
