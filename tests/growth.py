@@ -253,7 +253,7 @@ class Lines:
         values, numbers = draft.values, [f"v{k}" for k, x in enumerate(draft.args) if np.isscalar(x)]
         arrays = [name for name in values if name not in numbers]
         self.rng, self.values, self.new = rng, values, f"v{len(values)}"
-        self.a, self.b, self.c = (rng.choice(arrays[-2:] if rng.random() < 0.6 else arrays) for _ in range(3))
+        self.a, self.b, self.c = (rng.choice(arrays[-2:] if rng.random() < 0.7 else arrays) for _ in range(3))
         self.number = rng.choice(numbers * 20 + LITERALS)
         self.shape = tuple(values[self.a].shape)
         self.axis = rng.randrange(max(len(self.shape), 1))

@@ -88,6 +88,7 @@ class NumpyLines(Lines):
             f"({a} * {b}).sum({rng.choice([-1, 0])}, keepdims=True)",
             f"{a}.sum()",
             f"np.nansum({a}, {axis})",
+            rng.choice([f"{a}[{b} > 1].sum()", f"{a}.sum({axis}, where={b} > 1)", f"np.trace({a})"]),
             f"{a}.cumsum({rng.choice([axis, axis, None])})",
         ]
         extremes = [
@@ -95,11 +96,13 @@ class NumpyLines(Lines):
             f"{a} - {a}.{extreme}({axes}, keepdims=True)",
             f"{a}.{extreme}()",
             f"np.{extreme}imum.accumulate({a}, {axis})",
+            f"np.sort({a}, {axis})",  # A library call, which must see the writes so far.
         ]
         always = [
             f"{a}.arg{extreme}({rng.choice([axis, axis, None])})",
             f"({a} > 2).any({axes})",
             f"{a}.all({axis})",
+            f"np.where({a} > 0, 1, -1).astype('i2').{rng.choice(['prod', 'cumprod'])}({axis})",
         ]
         return [*self.sums(sums), *self.defining(extremes, f"lacks(-0.0, {a})"), *self.defining(always)]
 
@@ -133,13 +136,19 @@ class NumpyLines(Lines):
             f"np.roll({a}, {rng.randrange(-3, 9)}, {axis})",
             f"np.pad({a}, {rng.randrange(3)}, '{rng.choice(['constant', 'edge', 'reflect', 'wrap'])}')",
             f"np.diff({a}, axis={axis})",
+            rng.choice([f"np.flip({a})", f"{a}.T.ravel()", f"np.array_split({a}, 3, {axis})[1]"]),
+            f"np.subtract.outer({a}.ravel()[:{rng.choice([3, 40])}], {b})",
             f"sliding_window_view({a}, {rng.choice([2, 3, 10])}, {axis})",
             rng.choice(
                 [f"np.repeat({a}, 3, {axis})", f"np.tile({a}, 2)", f"np.tril({a})", f"{a}.diagonal()"]
             ),
             rng.choice([f"np.zeros_like({a})", f"{a}.copy()", f"np.asfortranarray({a})"]),
         ]
-        gathers = [f"np.take({a}, {index}.ravel()[:70], {axis})", f"np.take_along_axis({a}, {index}, {axis})"]
+        gathers = [
+            f"np.take({a}, {index}.ravel()[:70], {axis})",
+            f"np.take_along_axis({a}, {index}, {axis})",
+            f"{a}[{':, ' * axis}{index}.ravel()[:{rng.choice([3, 40])}] - 1, ..., ::2]",
+        ]
         return [*self.defining(always), *self.defining(gathers, self.indexable)]
 
     def writes(self):
@@ -156,6 +165,8 @@ class NumpyLines(Lines):
             Line(f"{a}[{region}] = {b}[{region}]", f"fits({b}, {a}.dtype)"),
             Line(f"{a} -= {a}.max({self.axes}, keepdims=True)", f"lacks(-0.0, {a})"),
             Line(f"{b} += {total} % 5; {a} += 1", f"adds_exactly({total!r})"),
+            Line(f"{a}[{rows}] = {a}[{rows}] * 2", self.indexable),
+            Line(f"np.add({b}, 1, out={a}, where={c} > 0)"),
             Line(f"np.add.at({a}, {rows}, 1)", f"{self.indexable} and {countable}"),
         ]
 

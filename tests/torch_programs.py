@@ -84,6 +84,7 @@ class TorchLines(Lines):
         always = [
             f"{a}.a{extreme}({axes}, keepdim={keep})",
             f"{a}.{extreme}({axis}, keepdim={keep})[{rng.randrange(2)}]",
+            f"{a}.sort(dim={axis}, stable=True)[{rng.randrange(2)}]",
             f"{a}.arg{extreme}({rng.choice([axis, None])})",
             f"({a} > 2).{rng.choice(['any', 'all'])}({axis})",
             f"F.max_pool2d({a}, {rng.choice(['2', '3, 2, 1', '(1, 2)'])})",
@@ -126,6 +127,8 @@ class TorchLines(Lines):
             f"{a}.gather({axis}, {self.index})",
             f"{a}[{':, ' * axis}{self.index}.flatten()[:9] - 1]",
             f"{a}.scatter({axis}, {self.index}, 2)",
+            f"{a}.index_fill({axis}, {self.index}.flatten()[:9], 3)",
+            f"F.embedding({b}.long() % len({a}), {a}.flatten(1)[:, :17])",
         ]
         added = f"{a}.scatter_add({axis}, {self.index}, {b}.sign())"
         return [
