@@ -78,10 +78,11 @@ def layer_norm_backward(
 def batch_norm(site: Site, x: Tensor, *parameters: Any) -> tuple[Term | None, ...]:
     *per_channel, _, eps = parameters
     weight, bias, mean, variance = (p and site.own(p, wide(x.dtype)) for p in per_channel)
-    if any(layout and 0 not in layout.shape for layout in site.results[1:]):
-        raise Unsupported
     channels = Rows(site.graph, x.shape, (1,)).others
-    return layers.batch_norm(site.term(x), channels, mean, variance, weight, bias, eps), None, None
+    result = layers.batch_norm(site.term(x), channels, mean, variance, weight, bias, eps)
+    if site.device.type == "cpu":  # Only a GPU saves the statistics for the backward pass.
+        return result, None, None
+    return result, mean, 1 / (variance + eps).apply("sqrt")
 
 
 # Negative log-likelihood

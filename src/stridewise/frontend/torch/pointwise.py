@@ -145,9 +145,10 @@ def elu_backward(grad: Term, alpha: Term, scale: Term, input_scale: Term, is_res
 
 
 @rule("log_sigmoid_forward")
-def log_sigmoid(site: Site, x: Tensor) -> tuple[Term, Term]:
+def log_sigmoid(site: Site, x: Tensor) -> tuple[Term, Term | None]:
+    """Only a CPU saves the second result for the backward pass. On a GPU it is empty."""
     decay = (-abs(site.term(x))).apply("exp")
-    return site.term(x).apply("min", 0) - decay.apply("log1p"), decay
+    return site.term(x).apply("min", 0) - decay.apply("log1p"), decay if site.device.type == "cpu" else None
 
 
 @rule("nan_to_num")
