@@ -88,7 +88,8 @@ class NumpyLines(Lines):
             f"({a} * {b}).sum({rng.choice([-1, 0])}, keepdims=True)",
             f"{a}.sum()",
             f"np.nansum({a}, {axis})",
-            rng.choice([f"{a}[{b} > 1].sum()", f"{a}.sum({axis}, where={b} > 1)", f"np.trace({a})"]),
+            f"{a}[np.atleast_1d({b} > 1)].sum()",
+            rng.choice([f"{a}.sum({axis}, where={b} > 1)", f"np.trace({a})"]),
             f"{a}.cumsum({rng.choice([axis, axis, None])})",
         ]
         extremes = [
@@ -136,7 +137,9 @@ class NumpyLines(Lines):
             f"np.roll({a}, {rng.randrange(-3, 9)}, {axis})",
             f"np.pad({a}, {rng.randrange(3)}, '{rng.choice(['constant', 'edge', 'reflect', 'wrap'])}')",
             f"np.diff({a}, axis={axis})",
-            rng.choice([f"np.flip({a})", f"{a}.T.ravel()", f"np.array_split({a}, 3, {axis})[1]"]),
+            rng.choice(
+                [f"np.flip(np.atleast_1d({a}))", f"{a}.T.ravel()", f"np.array_split({a}, 3, {axis})[1]"]
+            ),
             f"np.subtract.outer({a}.ravel()[:{rng.choice([3, 40])}], {b})",
             f"sliding_window_view({a}, {rng.choice([2, 3, 10])}, {axis})",
             rng.choice(

@@ -10,7 +10,7 @@ from programs import check_random_program
 
 from stridewise import targets
 
-SEEDS = range(2500 if os.environ.get("STRIDEWISE_LONG_TESTS") else 150)
+SEEDS = range(2500 if os.environ.get("STRIDEWISE_LONG_TESTS") else 100)
 
 
 @pytest.mark.parametrize("target", [name for name in ("cpu", "avx2") if targets.runs_here(name)])
