@@ -31,7 +31,8 @@ from stridewise.ir.layout import Layout, Shape, dense_strides
 from stridewise.ir.ops import COMBINERS, OPS, identity
 from stridewise.ir.sizes import Symbols, hint, is_static
 
-_FORWARDING_DEPTH = 64
+_FORWARDING_DEPTH, _PICKING_DEPTH = 64, 4
+_CHEAP = frozenset({"add", "sub", "mul", "div", "neg"})
 _MAX_DIVISIONS = 24  # Views that would compose into more stay apart.
 
 
@@ -206,6 +207,8 @@ class Graph:
                 break
         if shape == x.shape and index == positions(shape):
             return x
+        if x.op in _CHEAP and _picks_piece(x, index, _PICKING_DEPTH):
+            return self.apply(x.op, *(self.view(arg, shape, index) for arg in x.args))
         if x.op in ("constant", "undefined"):
             return self.node(x.op, x.dtype, shape, (), x.attr)
         if x.op == "iota" and divisions(composed := compose([x.attr], x.shape, index)) <= _MAX_DIVISIONS:
@@ -409,6 +412,14 @@ def _placed_source(place: Node, index: tuple[Index, ...]) -> tuple[Node, tuple[I
     if any(margin.high < 0 for margin in margins):
         return place.args[0], index
     return (place.args[1], inner) if all(margin.low >= 0 for margin in margins) else None
+
+
+def _picks_piece(x: Node, index: tuple[Index, ...], depth: int) -> bool:
+    """Whether a view takes one component of a little arithmetic on stacked ones. Done on that component
+    alone, the arithmetic needs no stack, and small vectors stay in registers from step to step."""
+    if x.op == "place":
+        return any(not i.terms for i in index) and _placed_source(x, index) is not None
+    return x.op in _CHEAP and depth > 0 and any(_picks_piece(arg, index, depth - 1) for arg in x.args)
 
 
 def reachable(roots: Iterable[Node]) -> list[Node]:
