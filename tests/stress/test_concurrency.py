@@ -1,5 +1,6 @@
 """Threads that compile and call at once, forks, and processes that share a cache."""
 
+import logging
 import os
 import resource
 import signal
@@ -130,6 +131,27 @@ def test_a_process_killed_while_it_writes_spoils_nothing(tmp_path):
 def test_a_full_disk_costs_only_time(tmp_path):
     run(write_little, 500, False, CACHE_DIR=tmp_path)
     assert not files(tmp_path)
+
+
+def trace_with_little_room():
+    sys.dont_write_bytecode = True
+    import torch
+
+    def deep(x):
+        for _ in range(40):  # Enough for PyTorch's graph to be cached.
+            x = x.sin() + 1
+        return x
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+    torch._logging.set_logs(all=logging.ERROR)  # It warns that it can't save the graph.
+    assert torch.allclose(torch.compile(deep, backend="stridewise")(torch.ones(9)), deep(torch.ones(9)))
+
+
+@long
+def test_a_full_disk_costs_the_pytorch_backend_only_time(tmp_path):
+    for _ in range(2):
+        run(trace_with_little_room, CACHE_DIR=tmp_path)
 
 
 def thread_facts(field):
