@@ -167,11 +167,8 @@ def scatters_in_place(write: Node) -> bool:
     if write.op != "write" or write.args[0].op != "scatter":
         return False
     base = write.args[0].args[0]
-    return base.op == "read" and (base.args[0], base.attr, base.epoch) == (
-        write.args[1],
-        write.attr,
-        write.epoch,
-    )
+    same_elements = base.op == "read" and base.args[0] is write.args[1] and base.attr == write.attr
+    return same_elements and base.epoch == write.epoch
 
 
 def disjoint(chain: Sequence[Node]) -> bool:

@@ -7,7 +7,18 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stridewise.fusion.cuts import FOLDS, Cut, Cuts, covers, disjoint, scatters_in_place
-from stridewise.fusion.nest import Access, Buffer, Kind, Nest, TaskAxis, Terms, axes_of, is_plain_load, split
+from stridewise.fusion.nest import (
+    Access,
+    Buffer,
+    Kind,
+    Nest,
+    TaskAxis,
+    Terms,
+    axes_of,
+    is_plain_load,
+    split,
+    split_at,
+)
 from stridewise.fusion.order import memory_order, should_split
 from stridewise.ir.dtypes import BOOL
 from stridewise.ir.graph import Node, box_coordinates
@@ -157,9 +168,8 @@ class Expansion:
             where = self._looked_up(link.args[2:], link.shape, index, self.terms.true)
             # Along an axis that is one of the destination's own, no two addresses are the same.
             folded = frozenset(_axes(index)).difference(*(i.terms for i in where if len(i.terms) == 1))
-            return self._add(
-                Nest(owner, Kind.SCATTER, _axes(index), value, home.at(where), link.attr, folded)
-            )
+            nest = Nest(owner, Kind.SCATTER, _axes(index), value, home.at(where), link.attr, folded)
+            return self._add(nest)
         where = tuple(i * step + start for i, start, step in zip(index, *link.attr, strict=True))
         return self._add(Nest(owner, Kind.STORE, _axes(index), value, home.at(where)))
 
@@ -174,10 +184,8 @@ class Expansion:
             nest = nest.substitute(self.terms, replacement)
         if nest.kind is Kind.SCATTER:
             return nest
-        addresses = [
-            access.address for access in (nest.target, *(load.attr for load in nest.loads)) if access
-        ]
-        order = memory_order(nest.axes, addresses)
+        accesses = nest.target, *(load.attr for load in nest.loads)
+        order = memory_order(nest.axes, [access.address for access in accesses if access])
         return nest if order == nest.axes else replace(nest, axes=order)
 
     # From tensors to terms
@@ -208,9 +216,8 @@ class Expansion:
             return self._element(table, self._looked_up(node.args[1:], table.shape, index, mask), mask)
         if op == "place":
             return self._placed(node, index, mask)
-        return terms.node(
-            op, node.dtype, (), tuple([self._element(arg, index, mask) for arg in node.args]), node.attr
-        )
+        args = tuple([self._element(arg, index, mask) for arg in node.args])
+        return terms.node(op, node.dtype, (), args, node.attr)
 
     def _looked_up(self, indices: Sequence[Node], shape: Shape, at: Indices, mask: Node) -> Indices:
         elements = [self._element(node, at, mask) for node in indices]
@@ -265,26 +272,15 @@ def _operand_layout(view: Node, layout: Layout) -> Layout | None:
 
 
 def _useful_splits(nest: Nest) -> Iterator[dict[Axis, Index]]:
-    """Splits that remove a quotient, or that turn a mask into a choice between a few equal parts."""
-    for index in nest.indices():
-        for atom in () if index.is_affine else index.atoms():
-            if isinstance(atom, Quotient):
-                for axis, step in atom.numerator.terms.items():
-                    run, left = divmod(atom.divisor, abs(step))
-                    if (
-                        isinstance(axis, Axis)
-                        and not left
-                        and 1 < run < axis.extent
-                        and axis.extent % run == 0
-                    ):
-                        yield split(axis, run)
-    for term in nest.terms:
-        if term.op == "inside" and len(term.attr.terms) == 1:
-            ((axis, step),) = term.attr.terms.items()
-            half = (
-                axis.extent // 2
-                if isinstance(axis, Axis) and is_static(axis.extent) and axis.extent % 2 == 0
-                else 0
-            )
-            if half > 1 and (step, term.attr.constant) in ((1, -half), (-1, half - 1)):
+    """Splits that remove a quotient, or that turn a mask into a choice between two halves."""
+    atoms = (atom for index in nest.indices() if not index.is_affine for atom in index.atoms())
+    for quotient in (atom for atom in atoms if isinstance(atom, Quotient)):
+        for axis, step in quotient.numerator.terms.items():
+            if isinstance(axis, Axis) and (runs := split_at(axis, abs(step), quotient.divisor)):
+                yield runs
+    for margin in (term.attr for term in nest.terms if term.op == "inside" and len(term.attr.terms) == 1):
+        ((axis, step),) = margin.terms.items()
+        if isinstance(axis, Axis) and is_static(axis.extent):
+            half, odd = divmod(axis.extent, 2)
+            if half > 1 and not odd and (step, margin.constant) in ((1, -half), (-1, half - 1)):
                 yield split(axis, half)

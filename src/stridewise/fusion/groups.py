@@ -27,11 +27,12 @@ from stridewise.fusion.nest import (
     Nest,
     Terms,
     estimate,
-    split,
+    split_at,
     substitute_axes,
 )
 from stridewise.fusion.order import MAX_ROW, without_tiny_tail
 from stridewise.fusion.products import epilogue_refusal, forms_chain
+from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis, Index
 
 _MAX_NESTS = 32
@@ -67,6 +68,19 @@ class Group:
     def largest(self) -> Nest:
         return max(self.nests, key=lambda nest: nest.size)
 
+    @property
+    def loads(self) -> list[Node]:
+        return [load for nest in self.nests for load in nest.loads]
+
+    @property
+    def inputs(self) -> list[Node]:
+        """The loads of what the group does not compute itself."""
+        return [load for load in self.loads if not self.stores(load.attr.buffer)]
+
+    @property
+    def writes_argument(self) -> bool:
+        return any(nest.writes_argument for nest in self.nests)
+
     def stores(self, buffer: Buffer) -> bool:
         return any(self.accesses.get(buffer, {}).values())
 
@@ -76,7 +90,10 @@ class Group:
 
 
 def merge(terms: Terms, first: Group, second: Group, chains: bool) -> Group | str:
-    """The two as one group, or the reason why not. Only `second` may depend on the other."""
+    """The two as one group, or the reason why not. Only `second` may depend on the other.
+
+    `chains` says that the target has a template for chains of products.
+    """
     nests = first.nests + second.nests
     if any(nest.kind is Kind.SCATTER for nest in nests):
         return "a scatter runs in order, on its own"
@@ -90,12 +107,11 @@ def merge(terms: Terms, first: Group, second: Group, chains: bool) -> Group | st
         first, second = first.substitute(terms, splits), second.substitute(terms, splits)
     second = second.substitute(terms, _matching_axes(first, second))
     merged = Group(first.nests + second.nests, first.outer & second.outer)
-    if any(nest.is_product for nest in nests):
-        refusal = epilogue_refusal(merged)
-        if refusal and chains and forms_chain(merged, first, second):
-            refusal = None
-        return _dependence_refusal(first, second) or refusal or merged
-    return _dependence_refusal(first, second) or _locality_refusal(merged, first, second) or merged
+    if refusal := _dependence_refusal(first, second):
+        return refusal
+    if not any(nest.is_product for nest in nests):
+        return _locality_refusal(merged, first, second) or merged
+    return merged if chains and forms_chain(merged, first, second) else epilogue_refusal(merged) or merged
 
 
 def _shared_addresses(first: Group, second: Group) -> Iterator[tuple[Index, Index]]:
@@ -117,9 +133,8 @@ def _refinements(first: Group, second: Group) -> Iterator[dict[Axis, Index]]:
             continue
         for coarse, fine in (pair, pair[::-1]):
             for (axis, stride), boundary in product(coarse.terms.items(), fine.terms.values()):
-                run, left = divmod(boundary, stride)
-                if type(axis) is Axis and not left and 1 < run < axis.extent and axis.extent % run == 0:
-                    yield split(axis, run)
+                if type(axis) is Axis and (runs := split_at(axis, stride, boundary)):
+                    yield runs
         return
 
 
@@ -136,13 +151,10 @@ def _matching_axes(first: Group, second: Group) -> dict[Axis, Index]:
 
 
 def _dependence_refusal(first: Group, second: Group) -> str | None:
-    for nest in second.nests:
-        for load in nest.loads:
-            buffer = load.attr.buffer
-            if first.stores(buffer):
-                stores = [access for access, stored in first.accesses[buffer].items() if stored]
-                if stores != [load.attr] or not load.attr.address.is_affine:
-                    return "it reads elements that other iterations compute"
+    for read in (load.attr for load in second.loads):
+        stores = [access for access, stored in first.accesses.get(read.buffer, {}).items() if stored]
+        if stores and (stores != [read] or not read.address.is_affine):
+            return "it reads elements that other iterations compute"
     return None
 
 

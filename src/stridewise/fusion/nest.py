@@ -111,9 +111,18 @@ def lookups(index: Index) -> tuple[Node, ...]:
     return tuple(cast(Node, atom.value) for atom in index.atoms() if isinstance(atom, Lookup))
 
 
+def is_masked(load: Node) -> bool:
+    return load.args[0].op != "constant"
+
+
+def stride_of(load: Node, axis: Axis | None) -> int:
+    stride: int = load.attr.address.terms.get(axis, 0)
+    return stride
+
+
 def is_plain_load(term: Node, axes: Iterable[Axis]) -> bool:
     """Whether a term is an unmasked load that takes fixed steps along some axes, and looks nothing up."""
-    if term.op != "load" or term.attr.swapped or len(term.args) > 1 or term.args[0].op != "constant":
+    if term.op != "load" or term.attr.swapped or len(term.args) > 1 or is_masked(term):
         return False
     divided = [atom.numerator for atom in term.attr.address.terms if isinstance(atom, Quotient)]
     return {axis for numerator in divided for axis in axes_of(numerator)}.isdisjoint(axes)
@@ -121,7 +130,8 @@ def is_plain_load(term: Node, axes: Iterable[Axis]) -> bool:
 
 def index_of(term: Node) -> Index | None:
     """The Index of a leaf that has one."""
-    return term.attr.address if term.op == "load" else term.attr if term.op in ("index", "inside") else None
+    index = term.attr.address if term.op == "load" else term.attr
+    return index if term.op in ("load", "index", "inside") else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -228,6 +238,12 @@ def substitute_axes(axes: Iterable[Axis], replacements: Mapping[Axis, Index]) ->
 def split(axis: Axis, inner: int) -> dict[Axis, Index]:
     """The substitution that splits an axis into runs of `inner`."""
     return {axis: Index({Axis(axis.extent // inner): inner, Axis(inner): 1})}
+
+
+def split_at(axis: Axis, stride: int, boundary: int) -> dict[Axis, Index] | None:
+    """The split of an axis that steps by `stride` into runs that each span `boundary`, if there is one."""
+    run, left = divmod(boundary, stride)
+    return split(axis, run) if not left and 1 < run < axis.extent and axis.extent % run == 0 else None
 
 
 def volume(axes: Iterable[Axis]) -> int:

@@ -16,7 +16,9 @@ from typing import TYPE_CHECKING
 
 from stridewise.fusion.nest import Kind, Nest, axes_of, estimate
 from stridewise.fusion.order import MAX_ROW
+from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis
+from stridewise.ir.sizes import ceil_div
 
 if TYPE_CHECKING:
     from stridewise.fusion.groups import Group
@@ -24,7 +26,8 @@ if TYPE_CHECKING:
 BAND = 96
 """The fewest rows that pay for packing a right factor."""
 _THIN = 256  # With a longer depth and more columns, arithmetic hides the trip of a result to memory.
-_MIN_BANDS, _SERIAL_WORK = 6, 1 << 20
+_MIN_BANDS = 6  # Fewer would leave threads idle,
+_SERIAL_WORK = 1 << 20  # unless there are only this many multiplications.
 
 
 def epilogue_refusal(merged: Group) -> str | None:
@@ -34,6 +37,11 @@ def epilogue_refusal(merged: Group) -> str | None:
         if set(nest.axes) - nest.folded != merged.outer or not (nest.is_product or nest.kind is Kind.STORE):
             return "only pointwise work on its result joins a matrix product"
     return None
+
+
+def multiplied(product: Nest) -> list[Node]:
+    """The terms that a product multiplies, before they are widened."""
+    return [term.args[0] if term.op == "cast" else term for term in product.value.args]
 
 
 def columns_of(product: Nest, outer: frozenset[Axis]) -> list[Axis]:
@@ -57,14 +65,15 @@ def _follows_rows(nest: Nest, outer: frozenset[Axis]) -> bool:
 
 
 def _is_link(product: Nest, merged: Group) -> bool:
+    """Whether a product suits a chain: it is thin, and its right factor is ready before the chain starts."""
     columns = columns_of(product, merged.outer)
     if len(columns) != 1 or len(product.value.args) != 2 or len(product.loads) != 2:
         return False
-    left, right = (term.args[0] if term.op == "cast" else term for term in product.value.args)
+    left, right = multiplied(product)
     if {left, right} != set(product.loads) or merged.stores(right.attr.buffer):
         return False
     batch = merged.outer.intersection(axes_of(right.attr.address))
-    bands = estimate(batch) * -(-estimate(merged.outer - batch) // BAND)
+    bands = estimate(batch) * ceil_div(estimate(merged.outer - batch), BAND)
     sides = estimate(columns), estimate(product.folded)
     thin = min(sides) <= _THIN and max(sides) <= MAX_ROW and columns[0] not in axes_of(left.attr.address)
     return thin and (bands >= _MIN_BANDS or product.size <= _SERIAL_WORK)

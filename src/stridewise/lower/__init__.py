@@ -1,4 +1,15 @@
-"""From a schedule to kernel IR."""
+"""From a schedule to kernel IR.
+
+loops       a schedule's statements, with `simd` for a CPU's vector loops and `simt` for a GPU's
+terms       evaluates each term once, in the outermost loop that can hold it
+memory      loads and stores, with `masks` for the masked ones and `shuffles` for moving lanes
+folds       the accumulators of reductions and scans
+math        every pointwise op and cast
+product     the inner kernels of a matrix product on a CPU
+team        what a GPU's threads do together
+bulk        the pipeline of TMA copies
+matmul      a matrix product on tensor cores
+"""
 
 from __future__ import annotations
 

@@ -81,9 +81,8 @@ class Lowering(abc.ABC):
         for fold, holder in zip(folds, holders, strict=True):
             if not fold.running:
                 result = self._accumulators[fold.result].result(outside)
-                self.value.define(
-                    fold.result, self._finish_fold(fold.combiner, result) if holder.vector else result
-                )
+                result = self._finish_fold(fold.combiner, result) if holder.vector else result
+                self.value.define(fold.result, result)
 
     def _whole_steps(
         self,
@@ -123,16 +122,12 @@ class Lowering(abc.ABC):
         """Roughly, the instructions of one step of one register's width."""
         sites = [term.attr for term in terms if term.op == "load"]
         shuffles = sum(12 * site.run**2 for site in sites if site.run > 1)
-        return (
-            cost_of(terms) + shuffles + 70 * sum(site.walk in (Walk.STRIDED, Walk.INDEXED) for site in sites)
-        )
+        gathers = sum(70 for site in sites if site.walk in (Walk.STRIDED, Walk.INDEXED))
+        return cost_of(terms) + shuffles + gathers
 
     def _evaluate(self, store: Store) -> Evaluated:
-        return (
-            store,
-            self.value.place(store.site),
-            [self.value(term) if term else None for term in store.values],
-        )
+        place = self.value.place(store.site)
+        return store, place, [self.value(term) if term else None for term in store.values]
 
     def _store(self, stores: Sequence[Evaluated]) -> None:
         for store, place, values in stores:

@@ -72,9 +72,9 @@ def _both(a: Value | None, b: Value | None) -> Value | None:
 def _may_start_early(place: Place, mask: Value | None) -> bool:
     """Whether consecutive lanes may begin with masked-off ones, before their array, and then enter it."""
     walk, varies = place.site.walk, mask is not None and mask.scalar is None
-    return (
-        varies if walk is Walk.FORWARD else walk is Walk.BACKWARD and (varies or place.span.live is not None)
-    )
+    if walk is Walk.BACKWARD:
+        return varies or place.span.live is not None
+    return walk is Walk.FORWARD and varies
 
 
 def load(place: Place, mask: Value | None) -> list[Value]:
@@ -82,13 +82,11 @@ def load(place: Place, mask: Value | None) -> list[Value]:
     site, lanes, dtype = place.site, place.span.lanes, place.stored_as
     if site.walk is Walk.INTERLEAVED:
         pieces = place.pieces([True] * site.run)
-        vectors = deinterleave(
-            [masks.load(dtype, place.base, offset, lanes, live, place.memory) for offset, live in pieces]
-        )
+        loaded = [masks.load(dtype, place.base, offset, lanes, live, place.memory) for offset, live in pieces]
+        vectors = deinterleave(loaded)
     elif site.walk is Walk.FIXED:
-        vectors = [
-            masks.load(dtype, place.base, place.offset, 1, None if mask is None else mask.any(), place.memory)
-        ]
+        needed = None if mask is None else mask.any()
+        vectors = [masks.load(dtype, place.base, place.offset, 1, needed, place.memory)]
     else:
         offsets = place.offsets()
         if site.memory.bounds and _may_start_early(place, mask):  # A buffer's offsets can't be negative.
@@ -121,11 +119,8 @@ def store(place: Place, members: Sequence[Value | None], stream: bool = False) -
 def _decode(raw: Value, place: Place) -> Value:
     if place.dtype is BOOL:
         return raw.ne(0)
-    return (
-        raw.builder.op("bswap", raw).bitcast(place.dtype)
-        if place.site.swapped and raw.dtype.size > 1
-        else raw
-    )
+    swapped = place.site.swapped and raw.dtype.size > 1
+    return raw.builder.op("bswap", raw).bitcast(place.dtype) if swapped else raw
 
 
 def _encode(value: Value, place: Place) -> Value:

@@ -4,6 +4,7 @@ Two factors that are contiguous along the depth can give dot products, with vect
 Otherwise each element of a row scales vectors that run along the columns of the right factor, read where
 it lies or from a packed panel. Either way that factor comes from memory once, while the blocks of rows take
 turns to prefetch what is next. Each block of the depth is summed from zero, which keeps long sums accurate.
+A level is an index along the depth.
 """
 
 from __future__ import annotations
@@ -96,6 +97,8 @@ class _Kernel(abc.ABC):
 
 
 class _Dots(_Kernel):
+    """Vectors run along the depth, and their lanes are added up at the end of each block."""
+
     @property
     def _in_pairs(self) -> bool:
         return self.left.dtype is self.right.dtype is BF16 and self.target.has_pair_dots
@@ -114,7 +117,7 @@ class _Dots(_Kernel):
         builder, width, right = self.builder, self.blocking.width, self.right
         # Even blocks, since each prefetches only its own length of the next.
         blocks = (self.depth - 1) // self.blocking.depth + 1
-        step = (self.depth - 1) // blocks + 2 * self.lanes & -2 * self.lanes
+        step = ((self.depth - 1) // blocks + 2 * self.lanes) & (-2 * self.lanes)
         with builder.count(0, self.columns, width) as column, self._each_level(step) as (level, length):
             last = self.columns - 1
             rights = [right.at(builder.op("min", column + k, last), level).start for k in range(width)]
@@ -129,7 +132,7 @@ class _Dots(_Kernel):
     def _block(
         self, lefts: list[Value], rights: list[Value], ahead: list[Value], length: Value
     ) -> list[list[Value]]:
-        builder, lanes, totals = self.builder, self.lanes << self._in_pairs, self._zeros()
+        builder, totals, lanes = self.builder, self._zeros(), self.lanes * (2 if self._in_pairs else 1)
         left_type, right_type = self.left.dtype, self.right.dtype
 
         def step(index: Value, mask: Value | None) -> None:
@@ -153,6 +156,8 @@ class _Dots(_Kernel):
 
 
 class _Scaled(_Kernel):
+    """Vectors run along the columns, and each element of a row scales them."""
+
     def run(self) -> None:
         builder, right = self.builder, self.right
         with self._each_level(self.blocking.depth) as (level, length):
@@ -214,6 +219,7 @@ class _Scaled(_Kernel):
         weights keep memory busy throughout; for packed ones, each turn fetches a line at each step."""
         builder, right, packing = self.builder, self.right, self.product.right.packing
         panel, depth = self.blocking.width * self.lanes, self.blocking.depth
+        # The panel lies in memory as `runs` runs of `run` elements, and the turns share out each run's lines.
         run, runs = (depth, panel) if packing is Packing.TRANSPOSED else (panel, depth)
         lines = max(run * right.dtype.size // LINE, 1)
         first, ahead = following + (turn * max(depth // runs, 1) & lines - 1) * LINE, right.step * depth
@@ -236,13 +242,10 @@ class _Scaled(_Kernel):
             return source
         assert matrix.panel and matrix.panel_step
         builder, size, lanes, width = self.builder, self.dtype.size, self.lanes, self.blocking.width
-        panel = _Factor(
-            self.dtype, self.value(matrix.panel), builder.value(size), self.value(matrix.panel_step)
-        )
+        start, step = self.value(matrix.panel), self.value(matrix.panel_step)
+        panel = _Factor(self.dtype, start, builder.value(size), step)
         if matrix.packing is Packing.TRANSPOSED:
-            transpose_tile(
-                size, length, count, source.start, source.pitch, panel.start, panel.step, builder.value(0)
-            )
+            transpose_tile(size, length, count, source.start, source.pitch, start, step, builder.value(0))
             return panel
         offsets: list[Operand] = [k * lanes * source.dtype.size for k in range(width)]
         if matrix.packing is Packing.GATHERED:
@@ -253,9 +256,8 @@ class _Scaled(_Kernel):
 
             def copy(masks: Sequence[Value | None]) -> None:
                 for k, (offset, mask) in enumerate(zip(offsets, masks, strict=True)):
-                    builder.store(
-                        self._load(source.dtype, origin, offset, lanes, mask), target, k * lanes * size
-                    )
+                    vector = self._load(source.dtype, origin, offset, lanes, mask)
+                    builder.store(vector, target, k * lanes * size)
 
             self._masked_if_short(count - first, copy)
         return panel

@@ -8,8 +8,8 @@ from stridewise.ir.dtypes import I32, SIGNED
 from stridewise.ir.kernel import Builder, Value
 from stridewise.schedule.tree import TRANSPOSE_BLOCK
 
-_AHEAD = 128
-_PIECE = 16
+_AHEAD = 128  # Bytes.
+_PIECE = 16  # Bytes.
 
 
 def lane_numbers(builder: Builder, lanes: int) -> Value:
@@ -54,12 +54,10 @@ def pick(vectors: Sequence[Value], picks: Sequence[int]) -> Value:
 def deinterleave(vectors: Sequence[Value]) -> list[Value]:
     """From runs of n = len(vectors) elements laid end to end: for each place in a run, its elements."""
     run, lanes = len(vectors), vectors[0].lanes
+    if run == 1:
+        return [*vectors]
     if run % 2:
-        return (
-            [pick(vectors, range(member, run * lanes, run)) for member in range(run)]
-            if run > 1
-            else [*vectors]
-        )
+        return [pick(vectors, range(member, run * lanes, run)) for member in range(run)]
     pairs = [vectors[k : k + 2] for k in range(0, run, 2)]
     evens, odds = (deinterleave([pick(pair, range(side, 2 * lanes, 2)) for pair in pairs]) for side in (0, 1))
     return [member for pair in zip(evens, odds, strict=True) for member in pair]
@@ -91,14 +89,9 @@ def transpose_tile(
     only shuffles within such pieces: the cheapest kind on every CPU."""
     builder, dtype, height = rows.builder, SIGNED[size], _PIECE // size
     width = min(TRANSPOSE_BLOCK, builder.target.vector_bytes // size)
-    zips = [
-        [
-            start + half + lane // 2 + lane % 2 * width
-            for start in range(0, width, height)
-            for lane in range(height)
-        ]
-        for half in (0, height // 2)
-    ]
+    # These picks interleave the lower halves of two vectors' pieces, and then the upper halves.
+    lower_halves = [k // height * height + k % height // 2 + k % 2 * width for k in range(width)]
+    zips = lower_halves, [lane + height // 2 for lane in lower_halves]
     across = [source_pitch * builder.op("min", columns - 1, k) for k in range(width)]
     down = [scratch_pitch * k for k in range(height + 1)]
     with builder.count(0, rows, TRANSPOSE_BLOCK) as row, builder.count(0, columns, width) as column:

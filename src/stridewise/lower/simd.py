@@ -24,7 +24,7 @@ from stridewise.schedule.tree import Fold, For, Prefetch, Product, Schedule, Sta
 from stridewise.targets import Target
 
 _SHORT_COST = 20
-_STORE_AHEAD = 2048
+_STORE_AHEAD = 2048  # Bytes.
 _STREAMED_ROW = 2048  # Bytes. The ends of a row go through the cache, and share lines with what does not.
 _MASKED_COST = 600  # Beside a body this long masks cost nothing, and a second copy is slow to compile.
 _UNROLLED_COST = 260  # A wide body stays under this; a longer one already keeps the pipelines full.
@@ -38,9 +38,7 @@ class SimdLowering(Lowering):
 
     def finish(self) -> Function:
         function = super().finish()
-        if any(
-            isinstance(statement, Store) and statement.stream for statement in tree.walk(self.schedule.body)
-        ):
+        if any(isinstance(each, Store) and each.stream for each in tree.walk(self.schedule.body)):
             self.builder.effect("drain")
         return function
 
@@ -88,7 +86,8 @@ class SimdLowering(Lowering):
             return lanes, 0
         # A short body gains little from more, and would leave short rows wholly to the masked steps.
         short = cost <= _SHORT_COST and not folds and not any(isinstance(s, For) for s in loop.body)
-        return lanes, lanes * next((copies for copies in (4, 2)[short:] if copies * cost <= budget), 1)
+        choices = (2,) if short else (4, 2)
+        return lanes, lanes * next((copies for copies in choices if copies * cost <= budget), 1)
 
     def _plan_streaming(self, loop: For, start: Value, stop: Value, wide: int) -> Value | None:
         """Decide whether the wide steps stream their stores, which they can if one head of lanes
@@ -98,10 +97,9 @@ class SimdLowering(Lowering):
             return None
         builder, head = self.builder, self.builder.variable(0)
         streaming = builder.variable(builder.value(False, BOOL))
-        wanted = self.value(stores[0].stream).ne(0) & (
-            (stop - start) * stores[0].site.dtype.size >= _STREAMED_ROW
-        )
-        with builder.when(wanted), self.value.scope(loop.axis, start, Span(wide)):
+        is_large = self.value(stores[0].stream).ne(0)
+        is_long = (stop - start) * stores[0].site.dtype.size >= _STREAMED_ROW
+        with builder.when(is_large & is_long), self.value.scope(loop.axis, start, Span(wide)):
             gap, misfits = None, []
             for place in [self.value.place(store.site) for store in stores]:
                 size, address = place.dtype.size, place.base + place.offset
@@ -122,7 +120,7 @@ class SimdLowering(Lowering):
         condition, loop = self._streaming or (None, None)
         streamed = [each for each in stores if loop and each[0] in loop.body and _can_stream(each[0], lanes)]
         super()._store([each for each in stores if not any(each is other for other in streamed)])
-        if not streamed or condition is None or loop is None:
+        if not streamed or condition is None:
             return
         with self.builder.when(condition):
             for _, place, values in streamed:

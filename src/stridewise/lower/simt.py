@@ -37,7 +37,6 @@ from stridewise.schedule.tree import (
 )
 from stridewise.targets import BUFFER_WORD, Target
 
-_MAX_LANES = 8
 _MAX_WIDE_COST = 400  # Beyond this, arithmetic hides narrow accesses, and wide ones would spill.
 _CONSECUTIVE = Walk.FORWARD, Walk.BACKWARD, Walk.INTERLEAVED
 _IN_FLIGHT = 8  # Loads of a transposed tile that a thread issues before it needs the first.
@@ -49,9 +48,8 @@ class SimtLowering(Lowering):
         assert schedule.team and target.gpu
         self.builder.function.words = sum(term.op == "parameter" for term in schedule.terms)
         self.builder.function.tensor_maps = schedule.team.tensor_maps
-        self.team = Team(
-            self.builder, self.value(schedule.team.width), schedule.team.cluster, target.gpu.warp
-        )
+        width = self.value(schedule.team.width)
+        self.team = Team(self.builder, width, schedule.team.cluster, target.gpu.warp)
         self.value.identity = {"task": self.team.task, "worker": self.team.number, "rank": self.team.rank}
         with self.builder.when(self.team.task >= self.value(schedule.team.tasks)):
             self.builder.leave()
@@ -61,9 +59,8 @@ class SimtLowering(Lowering):
     def _widths(self, loop: For) -> tuple[int, int]:
         values = self.vector_terms(loop)
         sites = [term for term in values if term.op == "load"]
-        lanes = min(
-            self.target.vector_bytes // max([site.dtype.size for site in sites], default=4), _MAX_LANES
-        )
+        widest = max((site.dtype.size for site in sites), default=4)
+        lanes = min(self.target.vector_bytes // widest, tree.MAX_GPU_LANES)
         worthwhile = any(self._is_wide(site.attr) for site in sites)
         return 1, lanes if worthwhile and self.cost(values) <= _MAX_WIDE_COST else 0
 
@@ -92,9 +89,7 @@ class SimtLowering(Lowering):
                     prefix, total = team.scan(fold.combiner, self.value(fold.value))
                     self.value.define(fold.result, combine(carry.get(), prefix))
                     carry.set(combine(carry.get(), total))
-                stores = [
-                    self._evaluate(statement) for statement in loop.body if isinstance(statement, Store)
-                ]
+                stores = [self._evaluate(each) for each in loop.body if isinstance(each, Store)]
                 with builder.when(index < stop):
                     self._store(stores)
 
@@ -128,9 +123,8 @@ class SimtLowering(Lowering):
         """Whether the sites that the schedule expects to be aligned are, for this row of this call."""
         misfits, builder = [], self.builder
         inner = [statement for statement in tree.walk(loop.body) if isinstance(statement, For)]
-        sites = [
-            t for t in self.vector_terms(loop) if t.op == "load" and t.attr.memory.alignment > t.dtype.size
-        ]
+        loads = (term for term in self.vector_terms(loop) if term.op == "load")
+        sites = [load for load in loads if load.attr.memory.alignment > load.dtype.size]
         if not sites:
             return builder.value(True, BOOL)
         with self.value.scope(loop.axis, start, Span(lanes)), ExitStack() as scopes:

@@ -76,9 +76,8 @@ class Team:
             with builder.when(self.member.eq(0)):
                 builder.store(_word(total.get()), builder.value(0), _CLUSTER_SLOT, memory=_SLOTS)
             builder.effect("sync_cluster")
-            share = builder.emit(
-                "load_remote", (builder.value(_CLUSTER_SLOT), self.member & self.cluster - 1), I64
-            )
+            rank = self.member & self.cluster - 1
+            share = builder.emit("load_remote", (builder.value(_CLUSTER_SLOT), rank), I64)
             builder.effect("sync_cluster")
             total.set(self._butterfly(combiner, _from_word(share, value), self.cluster))
         return total.get()

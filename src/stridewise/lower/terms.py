@@ -92,10 +92,9 @@ class Evaluator:
             case "quotient":
                 return _floor_divide(args[0], args[1], attr)
             case "load":
-                mask = None if args[0].literal is True else args[0]
-                scope.runs[term] = memory.load(
-                    Place(attr, term.dtype, args[1], args[2], args[3], self.span), mask
-                )
+                mask, base, offset, step = args
+                place = Place(attr, term.dtype, base, offset, step, self.span)
+                scope.runs[term] = memory.load(place, None if mask.literal is True else mask)
                 return scope.runs[term][0]
             case "member":
                 member: Value = scope.runs[term.args[0]][attr]
@@ -113,12 +112,10 @@ class Evaluator:
         builder, lanes = self.builder, self.span.lanes
         if step.literal is None:
             return start + builder.vector(range(lanes), I64) * step >= 0
+        # A literal step is 1 or -1, so a clamped start lets the lanes be compared in 32 bits.
         near = builder.op("max", builder.op("min", start, lanes), -lanes).cast(I32)
-        return (
-            lane_numbers(builder, lanes) >= -near
-            if step.literal > 0
-            else lane_numbers(builder, lanes) <= near
-        )
+        numbers = lane_numbers(builder, lanes)
+        return numbers >= -near if step.literal > 0 else numbers <= near
 
 
 def _floor_divide(numerator: Value, divisor: Value, non_negative: bool) -> Value:

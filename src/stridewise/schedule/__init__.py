@@ -1,8 +1,18 @@
 """Turns a fused group into a schedule: a loop tree that names no size, and the numbers to run it with.
 
-`canonical` merges and unrolls axes, `stages` assigns nests to loops, `outline` orders those and `tiles`
-divides them into tasks. Then `build` assembles the `tree`, with `operands` lifting sizes and strides into
-parameters, `staging` filling scratch, and `task` laying out what each task has to itself. On a GPU,
-`gpu_outline`, `teams` and `bulk` add the threads, the shared memory and the TMA pipeline. `templates`
-is the way in, and hands matrix products, as `factors` reads them, to a template of their own.
+templates      the way in, which picks the template for a group
+tree           the schedule itself
+canonical      merges, flattens and unrolls axes
+stages         assigns nests to inner loops
+outline        orders the loops, and says where vectors run
+tiles          divides the outer loops into tasks
+build          assembles the tree, with the help of the next four
+operands       lifts sizes and strides into parameters
+task           what each task has to itself
+staging        what fills a task's scratch
+prefetch       what a CPU fetches ahead
+gpu_outline    the outline on a GPU, with its `teams` of threads and its pipeline of `bulk` copies
+factors        reads a group as matrix products
+product        their template on a CPU, with `blocking` for its sizes and `chain` for several in a row
+matmul         their template on tensor cores
 """

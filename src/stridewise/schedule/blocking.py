@@ -9,12 +9,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from stridewise.fusion.nest import stride_of
 from stridewise.fusion.products import BAND
 from stridewise.ir.dtypes import DType
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis
 from stridewise.ir.sizes import ceil_div, hint, is_static, round_up
-from stridewise.schedule.factors import Factors, stride_of
+from stridewise.schedule.factors import Factors
 from stridewise.schedule.tree import LINE, TRANSPOSE_BLOCK, Blocking, Packing
 from stridewise.targets import Target
 
@@ -25,13 +26,17 @@ _PANEL_BYTES, _MAX_PANEL_DEPTH = 32 << 10, 256
 _STREAMS = 16  # Rows of the weights that a sweep across the columns reads at once.
 _DOT_BYTES = 4 << 10  # Of each column, so that a block of them stays in the first-level cache.
 _MIN_DOT_VECTORS = 8
-_DOT_TILE = 64, 48  # Whole blocks of the inner kernel, and whole vectors of the epilogue.
-_PACKED_TILE, _STRIP = (288, 256), 1024
-_BAND_BYTES = 128 << 10
-_TASKS, _MIN_TASK = 8, 1 << 18  # In multiplications.
+# The most rows and columns of a task: whole blocks of the inner kernel, and whole vectors of the epilogue.
+_DOT_TILE, _PACKED_TILE, _STREAMED_TILE = (64, 48), (288, 256), (288, 1024)
+_BAND_BYTES = 128 << 10  # Of the products that a chain's task keeps in scratch.
+_BAND_UNIT = 12  # Whole blocks of 4 or 6 rows.
+_TASKS = 8  # Enough to balance a few threads.
+_MIN_TASK = 1 << 18  # In multiplications.
 
 
 class Method(NamedTuple):
+    """How each factor is packed, if it is. A right factor that `streams` is read from memory as it lies."""
+
     blocking: Blocking
     left: Packing | None = None
     right: Packing | None = None
@@ -51,9 +56,8 @@ def choose_method(factors: Factors, row: Axis | None, column: Axis, dtype: DType
     width = 1 if columns <= lanes else 4 if roomy and columns > 2 * lanes else 2
     cached = terms * columns * dtype.size <= _PANEL_BYTES and right.dtype is dtype
     if few and packing is Packing.COPIED and not cached:
-        lines = ceil_div(width * lanes * right.dtype.size, LINE) * (
-            rows > 1
-        )  # One row keeps memory busy itself.
+        # One row keeps memory busy without prefetching.
+        lines = ceil_div(width * lanes * right.dtype.size, LINE) if rows > 1 else 0
         return Method(Blocking(False, min(rows, 4), width, _STREAMS, lines), streams=True)
     height = rows if rows <= 4 else 8 if roomy and width < 4 else 4 if few else 6
     levels = min(_PANEL_BYTES // (width * target.vector_bytes), _MAX_PANEL_DEPTH)
@@ -91,24 +95,22 @@ def _dots(rows: int, width: int, size: int) -> Blocking:
 def choose_tiles(
     batch: int, rows: int, columns: int, depth: int, height: int, panel: int, streams: bool
 ) -> tuple[int, int, int]:
-    """The matrices, rows and columns of a task. A panel of 0 stands for dot products."""
-    most_rows, most_columns = (
-        _DOT_TILE if not panel else (_PACKED_TILE[0], _STRIP) if streams else _PACKED_TILE
-    )
+    """The matrices, rows and columns of a task, whose blocks have `height` rows and `panel` columns. A panel
+    of 0 stands for dot products."""
+    most_rows, most_columns = _DOT_TILE if not panel else _STREAMED_TILE if streams else _PACKED_TILE
     bands = 1 if rows <= most_rows else round_up(ceil_div(rows, most_rows), 2)
     shares = ceil_div(columns, most_columns)
-    wanted = min(
-        ceil_div(_TASKS, batch * ceil_div(columns, panel or most_columns)),
-        rows * columns * depth // _MIN_TASK,
-    )
-    bands = max(bands, min(wanted, rows // FEW_ROWS) & -2)  # Where there are too few columns to share.
+    unit = panel or most_columns
+    # Where there are too few columns to share, an even number of bands makes up the tasks.
+    lacking = ceil_div(_TASKS, batch * ceil_div(columns, unit))
+    bands = max(bands, min(lacking, rows * columns * depth // _MIN_TASK, rows // FEW_ROWS) // 2 * 2)
     if panel:  # Long runs of each row of streamed weights are worth having fewer tasks for.
         shares = round_up(shares, ceil_div(_TASKS // (2 if streams else 1), batch * bands))
     tile_rows = round_up(ceil_div(rows, bands), height)
     cost = depth * (tile_rows + STREAM_COST)  # Of one column.
-    wanted = max(ceil_div(columns, shares), min(_MIN_TASK // cost, _STRIP, columns))
+    wanted = max(ceil_div(columns, shares), min(_MIN_TASK // cost, _STREAMED_TILE[1], columns))
     matrices = _MIN_TASK // (cost * columns) if bands == 1 else 1
-    return max(min(matrices, batch // _TASKS), 1), tile_rows, round_up(wanted, panel or most_columns)
+    return max(min(matrices, batch // _TASKS), 1), tile_rows, round_up(wanted, unit)
 
 
 def choose_bands(batch: int, rows: int, row_bytes: int, row_cost: int) -> tuple[int, int]:
@@ -116,4 +118,4 @@ def choose_bands(batch: int, rows: int, row_bytes: int, row_cost: int) -> tuple[
     most = min(_BAND_BYTES // row_bytes, _PACKED_TILE[0], ceil_div(rows * batch, _TASKS))
     bands = ceil_div(rows, max(most, BAND))
     matrices = _MIN_TASK // (row_cost * (rows + STREAM_COST)) if bands == 1 else 1
-    return max(min(matrices, batch // _TASKS), 1), min(round_up(ceil_div(rows, bands), 12), rows)
+    return max(min(matrices, batch // _TASKS), 1), min(round_up(ceil_div(rows, bands), _BAND_UNIT), rows)

@@ -13,27 +13,25 @@ over outer axes leaves each task's share for a later kernel.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from stridewise.fusion.nest import Access, Buffer, Kind, Nest, axes_of, volume
+from stridewise.fusion.nest import Access, Buffer, Kind, Nest, stride_of, volume
 from stridewise.ir import sizes
-from stridewise.ir.dtypes import SIGNED
 from stridewise.ir.graph import Node, reachable
-from stridewise.ir.index import Axis, Index
+from stridewise.ir.index import Axis
 from stridewise.ir.kernel import Space
 from stridewise.ir.ops import identity
-from stridewise.ir.sizes import hint
 from stridewise.schedule.bulk import MapOperand
 from stridewise.schedule.gpu_outline import GpuOutline
 from stridewise.schedule.operands import Operands, Parameter, Region, Translator
 from stridewise.schedule.outline import Outline
+from stridewise.schedule.prefetch import loads_to_prefetch
 from stridewise.schedule.stages import Stage
 from stridewise.schedule.staging import Staging
 from stridewise.schedule.task import Task
 from stridewise.schedule.teams import Block, pack
 from stridewise.schedule.tree import (
-    MAX_VECTOR_BYTES,
     Await,
     Check,
     Evaluate,
@@ -46,9 +44,8 @@ from stridewise.schedule.tree import (
     Walk,
 )
 
-# A kernel that touches more than these waits for memory; and leaves nothing useful in the cache.
-_PREFETCHING_BYTES, _STREAMING_BYTES = 32 << 20, 64 << 20
-_AHEAD = 4096  # Bytes.
+_PREFETCHING_BYTES = 32 << 20  # A kernel that touches more waits for memory.
+_STREAMING_BYTES = 64 << 20  # One that touches more leaves nothing useful in the cache.
 
 
 @dataclass(frozen=True)
@@ -73,6 +70,8 @@ class Launch:
 
 
 class Result(NamedTuple):
+    """A value to be stored, or folded by `combiner` into what is there."""
+
     access: Access
     value: Node
     combiner: str | None = None
@@ -81,13 +80,13 @@ class Result(NamedTuple):
 class Assembler:
     def __init__(self, outline: Outline) -> None:
         self.outline = outline
-        gpu = outline.gpu if isinstance(outline, GpuOutline) else None
-        self.operands = Operands(self._space, gpu.has_buffers) if gpu else Operands()
+        self.gpu = outline.gpu if isinstance(outline, GpuOutline) else None
+        self.operands = Operands(self._space, self.gpu.has_buffers) if self.gpu else Operands()
         self.task = Task(outline, self.operands)
         self.staging = Staging(self.task)
         self.work = 0  # Beyond that of the nests.
         self.waiting: Await | None = None
-        self.traffic = self._traffic()
+        self.traffic = outline.traffic()
         self.handed_over: dict[Access, Node | Access] = {}  # What stands in for a load.
         self.spilled: dict[Access, Access] = {}  # The same, once the stage that computes it is over.
         self.closing: dict[Axis, list[Statement]] = {}  # What follows each loop.
@@ -108,15 +107,15 @@ class Assembler:
             block, scratch = Block(threads, shared, outline.cluster), 0
         tree = Schedule(tuple(body), tuple(operands.graph.nodes), team)
         report = outline.template, self.loads, self.traffic, outline.bulk_refusals
-        maps, overwrites = tuple(self.staging.maps), any(n.writes_argument for n in outline.group.nests)
-        return Launch(
-            tree, operands.parameters, tasks, scratch, work, *report, block, maps, overwrites=overwrites
-        )
+        launch = Launch(tree, operands.parameters, tasks, scratch, work, *report, block)
+        return replace(launch, maps=tuple(self.staging.maps), overwrites=outline.group.writes_argument)
 
     def _body(self) -> list[Statement]:
         outline, staging = self.outline, self.staging
         setup = [statement for stage, nest in outline.nests() for statement in self._begin_share(stage, nest)]
-        setup += [statement for each in outline.repeated.items() for statement in self._repeat(*each)]
+        for load, (lane, period) in outline.repeated.items():
+            setup.append(staging.repeat(load, lane, period))
+            self._note(load.attr, Walk.REPEATED)
         tiles, tiled = self._tiles()
         pipeline = None
         if outline.bulk:
@@ -137,53 +136,21 @@ class Assembler:
             self._note(load.attr, Walk.TRANSPOSED)
         return tiles, self.outline.transposed
 
-    def _repeat(self, load: Node, period: int) -> list[Statement]:
-        """Lay a short row out in scratch again and again, so that a vector may start anywhere in it."""
-        operands, lane, size = self.operands, self.outline.lane, load.dtype.size
-        assert lane
-        place, length = Axis(period + MAX_VECTOR_BYTES // size), operands.parameter((load, "period"), period)
-        buffer = self.task.reserve(place.extent * size, {}, load)
-        translator = self.task.translator([place], place)
-        source = Access(load.attr.buffer, load.attr.address.substitute({lane: Index.of(place)}))
-        value, _ = translator.site(source, SIGNED[size], operands.true)
-        fill = self._stores(translator, [Result(Access(buffer, Index({place: size})), value)])
-        turns = operands.term("quotient", operands.counter(lane), length, attr=True)
-        self.task.windows[buffer] = self.task.windows[buffer]._replace(
-            origins={lane: operands.mul(turns, length)}
-        )
-        self.staging.incoming[load.attr] = Access(buffer, Index({lane: size}), load.attr.swapped)
-        self._note(load.attr, Walk.REPEATED)
-        return self._loops([place], place, fill)
-
     def _note(self, access: Access, walk: Walk) -> None:
         self.loads.setdefault(access.buffer, {})[walk] = None
 
     def _space(self, buffer: Buffer) -> Space:
-        nests = self.outline.group.nests
-        overwritten = buffer.node.op == "argument" and any(nest.writes_argument for nest in nests)
-        return Space.GLOBAL if overwritten or self.outline.group.stores(buffer) else Space.READ_ONLY
+        group = self.outline.group
+        overwritten = buffer.node.op == "argument" and group.writes_argument
+        return Space.GLOBAL if overwritten or group.stores(buffer) else Space.READ_ONLY
 
     def _loops(self, axes: list[Axis], lane: Axis | None, body: list[Statement]) -> list[Statement]:
         for axis in reversed(axes):
             body = [self.task.loop(axis, lane, body), *self.closing.pop(axis, ())]
         return body
 
-    def _traffic(self) -> int:
-        group, total = self.outline.group, 0
-        touched: dict[tuple[Buffer, bool], dict[Index, int]] = {}
-        for nest in group.nests:
-            uses = [(t.attr, t.dtype, False) for t in nest.loads if not group.stores(t.attr.buffer)]
-            uses += [(nest.target, nest.value.dtype, True)] if nest.target else []
-            for (buffer, address, _), dtype, stored in uses:
-                if self.outline.in_memory(buffer):
-                    count = volume(set(axes_of(address)) if address.is_affine else nest.axes)
-                    touched.setdefault((buffer, stored), {})[address] = count * dtype.size
-        for each in touched.values():
-            span = max((a.high for a in each), key=hint) - min((a.low for a in each), key=hint) + 8
-            total += min(sum(each.values()), span, key=hint)
-        return total
-
     def _exceeds(self, size: int) -> Node:
+        """A parameter that is nonzero if the kernel moves that many bytes."""
         return self.operands.parameter(("exceeds", size), sizes.minimum(self.traffic // size, 1))
 
     def _begin_share(self, stage: Stage, nest: Nest) -> list[Statement]:
@@ -202,9 +169,8 @@ class Assembler:
         outline, operands, lane = self.outline, self.operands, self.outline.lane_of(stage)
         translator = self.task.translator(outline.loops(stage), lane)
         translator.redirected = self.handed_over
-        loads = [load for nest in stage.nests for load in nest.loads]
+        loads = stage.loads
         translator.find_runs((load.attr, load.dtype) for load in loads if load.attr not in self.handed_over)
-        overwrites = any(nest.writes_argument for nest in outline.group.nests)
         body: list[Statement] = []
         results: dict[Axis | None, list[Result]] = {}  # By the loop that they follow.
         for nest in stage.nests:
@@ -214,7 +180,7 @@ class Assembler:
                 status = operands.parameter("status", Parameter(0, Region.STATUS))
                 body.append(Check(value, status, operands.parameter(nest, nest.node.id + 1)))
                 continue
-            if overwrites and not (nest.writes_argument or stage.inner):
+            if outline.group.writes_argument and not (nest.writes_argument or stage.inner):
                 body.append(Evaluate(value))
             if scope:
                 body.append(fold := self._fold(stage, nest, value, scope))
@@ -271,71 +237,28 @@ class Assembler:
         return [Result(self.spilled[access], value)]
 
     def _stores(self, translator: Translator, results: list[Result]) -> list[Statement]:
-        results = [
-            result._replace(access=self.staging.outgoing.get(result.access, result.access))
-            for result in results
-        ]
+        results = [r._replace(access=self.staging.outgoing.get(r.access, r.access)) for r in results]
         translator.find_runs((access, value.dtype) for access, value, combiner in results if not combiner)
         stores: dict[Node, Store] = {}
         for access, value, combiner in results:
             site, member = translator.site(access, value.dtype, self.operands.true)
-            values: list[Node | None] = list(
-                stores[site].values if site in stores else [None] * site.attr.run
-            )
+            values: list[Node | None] = [*stores[site].values] if site in stores else [None] * site.attr.run
             values[member] = value
             dense = site.attr.walk in (Walk.FORWARD, Walk.INTERLEAVED) and all(values)
             fresh = access.buffer not in self.task.windows and access.buffer.node.op != "argument"
-            stream = (
-                self._exceeds(_STREAMING_BYTES)
-                if dense and fresh and not combiner and not self.operands.spaces
-                else None
-            )
+            streams = dense and fresh and not combiner and not self.gpu
+            stream = self._exceeds(_STREAMING_BYTES) if streams else None
             stores[site] = Store(site, tuple(values), combiner, stream)
         return list(stores.values())
 
     def _prefetches(self, stage: Stage, translator: Translator) -> list[Statement]:
-        """Keep memory busy. A single pass fetches a little ahead. The last of several passes over a row
-        works from the cache, so it fetches a later row, as does a strip of a stencil."""
-        outline, lane = self.outline, translator.lane
-        passes = [other for other in outline.stages if other.inner] or [stage]
-        if stage is not passes[-1] or not lane or (outline.lane and stage.inner) or self.operands.spaces:
-            return []
-        leading: dict[Buffer, Node] = {}
-        loads = [load for other in passes for nest in other.nests for load in nest.loads]
-        for load in sorted(loads, key=_lead):
-            strides, size = load.attr.address.terms, load.dtype.size
-            dense = strides.get(lane) in (size, -size) or translator.walks.get(load.attr) is Walk.INTERLEAVED
-            if dense and set(strides) == set(translator.loops) and load.attr not in self.handed_over:
-                leading[load.attr.buffer] = load
-        stores = any(
-            n.kind is Kind.STORE and n.target and outline.in_memory(n.target.buffer) for n in stage.nests
-        )
         prefetches: list[Statement] = []
-        for load in leading.values():
-            address = load.attr.address
-            ahead = address + self._distance(address, translator.loops, len(passes) > 1)
-            pointer = translator.pointer(load.attr._replace(address=ahead), load.dtype.size)
-            wanted = self._exceeds(_PREFETCHING_BYTES) if stores else None
-            prefetches.append(Prefetch(*pointer, abs(address.terms[lane]), wanted))
+        for load, distance in () if self.gpu else loads_to_prefetch(self.outline, stage, translator):
+            ahead = load.attr._replace(address=load.attr.address + distance)
+            pointer, step = translator.pointer(ahead, load.dtype.size), abs(stride_of(load, translator.lane))
+            wanted = self._exceeds(_PREFETCHING_BYTES) if self.outline.stores_to_memory(stage) else None
+            prefetches.append(Prefetch(*pointer, step, wanted))
         return prefetches
-
-    def _distance(self, address: Index, loops: list[Axis], revisits: bool) -> int:
-        """How many bytes ahead to prefetch."""
-        outline, backward = self.outline, hint(address.terms[loops[-1]]) < 0
-        row = loops[-2] if len(loops) > 1 and (outline.rereads_rows or backward) else None
-        row = outline.outer[-1] if revisits and outline.outer else row
-        if not row:
-            return _AHEAD // (4 if outline.transposed else 1) * (-1 if backward else 1)
-        pitch = address.terms[row]
-        return pitch * max(_AHEAD // 2 // abs(hint(pitch)), 1)
-
-
-def _lead(load: Node) -> tuple[bool, int]:
-    """Of a buffer's loads, the greatest by this meets new memory first. A masked one that lies far off, like
-    the end that a roll brings around, is seldom live."""
-    address = load.attr.address
-    offset, span = hint(address.constant), hint(address.high - address.low)
-    return load.args[0].op == "constant" or 4 * abs(offset) < span, offset
 
 
 def _is_direct(load: Node) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stridewise.fusion.groups import Group
-from stridewise.fusion.nest import Access, Buffer, Kind
+from stridewise.fusion.nest import Access, Buffer, Kind, is_masked
 from stridewise.ir import sizes
 from stridewise.ir.dtypes import DType
 from stridewise.ir.index import Axis
@@ -62,9 +62,8 @@ class Bulk(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        return BULK_ALIGNMENT + PIPELINE_DEPTH * sum(
-            map(self.slot_bytes, [*self.loads.values(), *self.stores.values()])
-        )
+        step = sum(map(self.slot_bytes, [*self.loads.values(), *self.stores.values()]))
+        return BULK_ALIGNMENT + PIPELINE_DEPTH * step
 
     def operand(self, access: Access, dtype: DType) -> MapOperand:
         return map_operand(access, dtype, self.axes, self.box)
@@ -75,10 +74,8 @@ def map_operand(
 ) -> MapOperand:
     """A descriptor that obeys every rule but that of its array's address, which each launch checks."""
     (shape, strides), offset = _layout(access, axes), access.address.constant
-    refuse(
-        "a kernel's TMA descriptor is illegal",
-        broken_rules(dtype.bits, shape, strides, box, swizzle, offset % 16),
-    )
+    broken = broken_rules(dtype.bits, shape, strides, box, swizzle, offset % 16)
+    refuse("a kernel's TMA descriptor is illegal", broken)
     return MapOperand(access.buffer, offset, dtype, shape, strides, box, swizzle)
 
 
@@ -92,28 +89,19 @@ def plan_bulk(
     """A plan that fits `room` bytes of shared memory, if any load is eligible; and why the others are not."""
     inner = frozenset().union(*(stage.inner for stage in stages))
     axes = [*outer, *inner]
-    loads = [load for nest in group.nests for load in nest.loads if not group.stores(load.attr.buffer)]
+    loads = group.inputs
     if reason := _kernel_refusal(group, axes, inner):
         return None, dict.fromkeys((load.attr.buffer for load in loads), reason)
-    reasons = {
-        load: "; ".join(refusals(load.attr, load.dtype, axes, load.args[0].op != "constant"))
-        for load in loads
-    }
+    reasons = {load: "; ".join(refusals(load.attr, load.dtype, axes, is_masked(load))) for load in loads}
     refused = {load.attr.buffer: reason for load, reason in reasons.items() if reason}
     chosen = {load.attr: load.dtype for load, reason in reasons.items() if not reason}
     if not chosen:  # Before the tile arithmetic, which divides by their bytes.
         return None, refused
-    results = {
-        nest.target: nest.value.dtype for nest in group.nests if nest.target and nest.target.buffer in stored
-    }
-    stores = {
-        access: dtype for access, dtype in results.items() if not any(refusals(access, dtype, axes, False))
-    }
+    results = {n.target: n.value.dtype for n in group.nests if n.target and n.target.buffer in stored}
+    stores = {at: dtype for at, dtype in results.items() if not any(refusals(at, dtype, axes, False))}
     bulk = _steps(axes, bool(inner), chosen, stores)
     if bulk.shared_bytes > room:
-        return None, refused | dict.fromkeys(
-            (a.buffer for a in chosen), "its rows don't fit in shared memory"
-        )
+        return None, refused | {access.buffer: "its rows don't fit in shared memory" for access in chosen}
     return bulk, refused
 
 

@@ -1,4 +1,9 @@
-"""Reduces a group to its layout class: contiguous axes become one, and tiny inner axes disappear."""
+"""Reduces a group to its layout class: contiguous axes become one, and tiny inner axes disappear.
+
+Rows that are too short for vectors, and won't merge, have three remedies. If all that keeps them apart is
+a broadcast row, they are flattened and that row is repeated. Otherwise they are unrolled, or where the body
+is too long for that, flattened at the price of gathers.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,7 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from stridewise.fusion.groups import Group
-from stridewise.fusion.nest import Kind, Nest, Terms, axes_of, index_of, is_tiny, volume
+from stridewise.fusion.nest import Kind, Nest, Terms, axes_of, index_of, is_masked, is_tiny, volume
 from stridewise.fusion.order import without_tiny_tail
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis, Index, Quotient
@@ -16,10 +21,11 @@ from stridewise.ir.sizes import hint, is_static
 from stridewise.schedule.tree import MAX_RUN
 from stridewise.targets import Target
 
-_LANES, _FLAT_GATHER_COST = 12, 100  # Lanes of a typical vector, given that wide types have fewer.
-_SHORT_ROW, _MIN_MASKED_ROW, _REPEATED_ROW = 32, 5, 60
-_MAX_UNROLLED_COST = 1600
-_GATHER_COST, _STORE_COST = 30, 32
+_LANES = 12  # Of a typical vector, given that wide types have fewer.
+_SHORT_ROW = 32  # Rows up to this long merge even if that takes a mask for each lane.
+_MIN_MASKED_ROW, _MAX_REPEATED_ROW = 5, 60
+_FLAT_GATHER_COST = 100  # In running time.
+_GATHER_COST, _STORE_COST, _MAX_UNROLLED_COST = 30, 32, 1600  # In compile time.
 
 
 def canonicalise(terms: Terms, group: Group, target: Target) -> Group:
@@ -41,38 +47,35 @@ def _merge_axes(terms: Terms, group: Group) -> Group:
     neighbours = {pair: None for nest in group.nests for pair in pairwise(nest.axes)}
     if not neighbours:
         return group
-    bounds = {
-        t.attr for nest in group.nests for t in nest.terms if t.op == "inside" and _bounded_axis(t.attr)
-    }
-    others = (t for nest in group.nests for t in nest.terms if t.op != "inside" or t.attr not in bounds)
+    all_terms = [term for nest in group.nests for term in nest.terms]
+    bounds = {term.attr for term in all_terms if term.op == "inside" and _bounded_axis(term.attr)}
+    others = (term for term in all_terms if term.op != "inside" or term.attr not in bounds)
     indices = list(filter(None, map(index_of, others)))
     indices += [nest.target.address for nest in group.nests if nest.target]
     indices += [a.numerator for index in indices for a in index.atoms() if isinstance(a, Quotient)]
     bounded = set(map(_bounded_axis, bounds))
     runs = {axis: [axis] for axis in group.axes}
     for slow, fast in neighbours:
-        # A bound on the slower axis is one on both together. Short rows make that worth a mask per lane.
+        # A bound on the slower axis is one on both together.
         free = fast not in bounded and (slow not in bounded or hint(fast.extent) <= _SHORT_ROW)
-        if (
-            free
-            and runs[slow][-1] is slow
-            and runs[fast][0] is fast
-            and _act_as_one(group, indices, slow, fast)
-        ):
+        adjacent = runs[slow][-1] is slow and runs[fast][0] is fast
+        if free and adjacent and _act_as_one(group, indices, slow, fast):
             run = runs[slow] + runs[fast]
             runs |= dict.fromkeys(run, run)
-    merged = {run[0]: (run, Axis(volume(run))) for run in runs.values() if len(run) > 1}
-    replacements = {
-        axis: Index.of(whole if axis is run[-1] else 0) for run, whole in merged.values() for axis in run
-    }
-    margins = {}
-    for bound in bounds:
-        ((axis, sign),) = bound.terms.items()
-        if axis in merged:
-            run, whole = merged[axis]
-            inner = volume(run[1:])
+    return _join_runs(terms, group, [run for axis, run in runs.items() if run[0] is axis and run[1:]], bounds)
+
+
+def _join_runs(terms: Terms, group: Group, runs: list[list[Axis]], bounds: set[Index]) -> Group:
+    """Replace each run of axes by one, and scale the bounds on its first axis to match."""
+    replacements, margins = dict[Axis, Index](), dict[Index, Index]()
+    for first, *rest in runs:
+        inner = volume(rest)
+        whole = Axis(first.extent * inner)
+        replacements |= dict.fromkeys((first, *rest), Index.of(0)) | {rest[-1]: Index.of(whole)}
+        for bound in (bound for bound in bounds if first in bound.terms):
+            sign = bound.terms[first]
             margins[bound] = Index({whole: sign}, bound.constant * inner + (inner - 1 if sign < 0 else 0))
-    return group.substitute(terms, replacements, margins) if replacements else group
+    return group.substitute(terms, replacements, margins) if runs else group
 
 
 def _bounded_axis(margin: Index) -> Axis | None:
@@ -83,23 +86,22 @@ def _bounded_axis(margin: Index) -> Axis | None:
 
 def _act_as_one(group: Group, indices: list[Index], slow: Axis, fast: Axis) -> bool:
     roles = [group.outer, *(axes for nest in group.nests for axes in (nest.axes, nest.folded))]
-    return all((slow in axes) == (fast in axes) for axes in roles) and all(
-        index.terms.get(slow, 0) == index.terms.get(fast, 0) * fast.extent for index in indices
-    )
+    if any((slow in axes) != (fast in axes) for axes in roles):
+        return False
+    return all(index.terms.get(slow, 0) == index.terms.get(fast, 0) * fast.extent for index in indices)
 
 
 def _short_rows(group: Group) -> tuple[Axis, Axis] | None:
     """The last two axes of a pointwise group, if the last is too short to keep vectors busy."""
-    *_, slow, fast = None, None, *group.largest.axes
     alike = all(nest.kind is Kind.STORE and set(nest.axes) == group.outer for nest in group.nests)
-    return (
-        (slow, fast)
-        if slow and fast and alike and is_static(fast.extent) and fast.extent <= _REPEATED_ROW
-        else None
-    )
+    if not alike or len(group.outer) < 2:
+        return None
+    slow, fast = group.largest.axes[-2:]
+    return (slow, fast) if is_static(fast.extent) and fast.extent <= _MAX_REPEATED_ROW else None
 
 
 def _broken_by_rows(group: Group, slow: Axis, fast: Axis) -> list[Index]:
+    """The indices that would not stay affine if the rows were flattened."""
     indices = {index for nest in group.nests for index in nest.indices()}
     return [i for i in indices if not i.is_affine or not _act_as_one(group, [i], slow, fast)]
 
@@ -107,18 +109,18 @@ def _broken_by_rows(group: Group, slow: Axis, fast: Axis) -> list[Index]:
 def _repeats(group: Group, index: Index, fast: Axis) -> bool:
     """Whether an index is only ever the address of a contiguous row that is broadcast."""
     users = [term for nest in group.nests for term in nest.terms if index_of(term) == index]
-    return bool(users) and all(_is_whole(term) and index.terms == {fast: term.dtype.size} for term in users)
+    return bool(users) and all(_is_unmasked_load(t) and index.terms == {fast: t.dtype.size} for t in users)
 
 
-def _is_whole(term: Node) -> bool:
-    return term.op == "load" and term.args[0].op == "constant"
+def _is_unmasked_load(term: Node) -> bool:
+    return term.op == "load" and not is_masked(term)
 
 
 def period_of(load: Node, lane: Axis) -> int | None:
     """The n of a load of element `lane % n` of a short row."""
     terms, size = load.attr.address.terms, load.dtype.size
     for n in (atom.divisor for atom in terms if isinstance(atom, Quotient) and is_static(atom.divisor)):
-        if n <= _REPEATED_ROW and _is_whole(load) and terms == (Index.of(lane) % n * size).terms:
+        if n <= _MAX_REPEATED_ROW and _is_unmasked_load(load) and terms == (Index.of(lane) % n * size).terms:
             return n
     return None
 
@@ -138,35 +140,34 @@ def _axes_to_unroll(group: Group) -> list[Axis]:
     in_order = {axis for nest in group.nests if nest.kind is Kind.SCATTER for axis in nest.sequential}
     chosen: list[Axis] = []
     for axis in dict.fromkeys(_worth_unrolling(group)):
-        if is_tiny(axis) and axis not in in_order and not _is_better_masked(group, axis):
-            copies = [volume(a for a in (*chosen, axis) if a in nest.axes) for nest in group.nests]
-            if (
-                sum(n * _compile_cost(nest) for n, nest in zip(copies, group.nests, strict=True))
-                <= _MAX_UNROLLED_COST
-            ):
-                chosen.append(axis)
+        suits = is_tiny(axis) and axis not in in_order and not _is_better_masked(group, axis)
+        if suits and _unrolled_cost(group, [*chosen, axis]) <= _MAX_UNROLLED_COST:
+            chosen.append(axis)
     return chosen
 
 
 def _is_better_masked(group: Group, axis: Axis) -> bool:
     """Whether one short vector for each row beats the gathers that unrolling would leave."""
-    if axis.extent < _MIN_MASKED_ROW or any(
-        axis in nest.folded or axis not in nest.axes[1:][-1:] for nest in group.nests
-    ):
+    is_row = all(nest.axes[1:] and nest.axes[-1] is axis and axis not in nest.folded for nest in group.nests)
+    if axis.extent < _MIN_MASKED_ROW or not is_row:
         return False
     for nest in group.nests:
         for load in nest.loads:
             strides, size = load.attr.address.terms, load.dtype.size
             pitch = hint(strides.get(nest.axes[-2], 0))
-            gathered = load.args[0].op != "constant" or not 0 < pitch <= MAX_RUN * size
+            gathered = is_masked(load) or not 0 < pitch <= MAX_RUN * size
             if strides.get(axis) == size and (pitch or not load.attr.address.is_affine) and gathered:
                 return True
     return False
 
 
+def _unrolled_cost(group: Group, axes: list[Axis]) -> int:
+    return sum(volume(a for a in axes if a in nest.axes) * _compile_cost(nest) for nest in group.nests)
+
+
 def _compile_cost(nest: Nest) -> int:
     """Once unrolled, a store needs shuffles and a masked or indexed load a gather, all slow to compile."""
-    gathers = sum(len(load.args) > 1 or load.args[0].op != "constant" for load in nest.loads)
+    gathers = sum(len(load.args) > 1 or is_masked(load) for load in nest.loads)
     return max(nest.cost + _GATHER_COST * gathers, _STORE_COST * (not nest.folded))
 
 

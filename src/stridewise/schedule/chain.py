@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stridewise.fusion.groups import Group
-from stridewise.fusion.nest import Access, Buffer, Nest, Terms, axes_of, is_plain_load, volume
+from stridewise.fusion.nest import Access, Buffer, Nest, Terms, axes_of, is_plain_load, stride_of, volume
 from stridewise.fusion.products import columns_of
 from stridewise.ir import sizes
 from stridewise.ir.graph import Node
@@ -20,28 +20,32 @@ from stridewise.ir.layout import dense_strides
 from stridewise.ir.sizes import hint, round_up
 from stridewise.schedule.blocking import choose_bands, choose_method
 from stridewise.schedule.build import Launch
-from stridewise.schedule.factors import Factors, as_tile, factors_of, stride_of
-from stridewise.schedule.product import ProductAssembler, TiledOutline
+from stridewise.schedule.factors import Factors, as_tile, factors_in
+from stridewise.schedule.outline import Tiles
+from stridewise.schedule.product import ProductAssembler, TiledOutline, batch_tiles
 from stridewise.schedule.tree import LINE, Statement
 from stridewise.targets import Target
 
 
 class _Link(NamedTuple):
+    """A product, and the load that stands for it."""
+
     tile: Node
     factors: Factors
     column: Axis
 
 
 class _Phase(NamedTuple):
+    """Products whose factors are ready, and the nests that follow them."""
+
     links: list[_Link]
     nests: list[Nest]
 
 
 def assemble_chain(terms: Terms, group: Group, escaping: Collection[Buffer], target: Target) -> Launch | None:
     """None if the group is no chain, or one whose products must be ordinary reductions."""
-    found = {nest: factors_of(nest) for nest in group.nests if nest.is_product}
-    factors = {nest: each for nest, each in found.items() if each}
-    if not factors or len(factors) < len(found) or any(len(columns_of(n, group.outer)) != 1 for n in found):
+    factors = factors_in(group)
+    if not factors or any(len(columns_of(nest, group.outer)) != 1 for nest in factors):
         return None
     row = _choose_row(group, factors.values())
     outer = sorted((axis for axis in group.largest.axes if axis in group.outer), key=lambda axis: axis is row)
@@ -72,7 +76,7 @@ def _choose_row(group: Group, products: Collection[Factors]) -> Axis | None:
 
 
 class _BandOutline(TiledOutline):
-    def __init__(self, group: Group, escaping: Collection[Buffer], tiles: dict[Axis, int]) -> None:
+    def __init__(self, group: Group, escaping: Collection[Buffer], tiles: Tiles) -> None:
         super().__init__(group, escaping, tiles)
         self.lane = None  # Even in a phase that has only one value for each row.
 
@@ -93,9 +97,7 @@ class _ChainAssembler(ProductAssembler):
         row_bytes = sum(link.column.extent * link.tile.dtype.size for link in links)
         cost = sum(link.column.extent * link.factors.depth.extent for link in links)
         matrices, rows = sizes.call(choose_bands, volume(batch), row.extent if row else 1, row_bytes, cost)
-        self.tiles = (
-            dict.fromkeys(batch, 1) | dict.fromkeys(batch[-1:], matrices) | ({row: rows} if row else {})
-        )
+        self.tiles = batch_tiles(batch, matrices) | ({row: rows} if row else {})
         whole = Group(tuple(nest for phase in phases for nest in phase.nests), frozenset(outer))
         super().__init__(_BandOutline(whole, escaping, self.tiles), row, target)
 
@@ -113,18 +115,7 @@ class _ChainAssembler(ProductAssembler):
                 factors = factors._replace(left=self.terms.load(factors.left.dtype, waiting, self.terms.true))
             method = choose_method(factors, self.row, column, tile.dtype, self.target)
             body.append(self.multiply(tile, factors, column, method))
-        needed = {load.attr for other in later for nest in other.nests for load in nest.loads}
-        needed |= {link.factors.left.attr for other in later for link in other.links}
-        nests, leaving = [], {}
-        for nest in phase.nests:
-            assert nest.target
-            private = nest.target.buffer.temporary and nest.target.buffer not in self.escaping
-            if private and any(nest.value is link.tile for link in phase.links):
-                incoming[nest.target] = incoming[nest.value.attr]
-                continue
-            if private and nest.target in needed:
-                leaving[nest.target] = self._band(nest)
-            nests.append(nest)
+        nests, leaving = self._sort_results(phase, later)
         if nests:
             self.staging.outgoing, self.handed_over, self.spilled = leaving, dict(incoming.items()), {}
             stored = {*self.escaping, *(access.buffer for access in leaving)}
@@ -134,14 +125,32 @@ class _ChainAssembler(ProductAssembler):
         incoming |= leaving
         return body
 
+    def _sort_results(self, phase: _Phase, later: list[_Phase]) -> tuple[list[Nest], dict[Access, Access]]:
+        """The nests that must run, and where they leave what later phases need. A product that only the
+        chain reads stays in its tile."""
+        needed = {load.attr for other in later for nest in other.nests for load in nest.loads}
+        needed |= {link.factors.left.attr for other in later for link in other.links}
+        nests, leaving = [], {}
+        for nest in phase.nests:
+            assert nest.target
+            private = nest.target.buffer.temporary and nest.target.buffer not in self.escaping
+            if private and any(nest.value is link.tile for link in phase.links):
+                self.staging.incoming[nest.target] = self.staging.incoming[nest.value.attr]
+                continue
+            if private and nest.target in needed:
+                leaving[nest.target] = self._band(nest)
+            nests.append(nest)
+        return nests, leaving
+
     def _band(self, nest: Nest) -> Access:
         """Scratch for a nest's values over the whole band."""
         assert nest.target
         kept = [axis for axis in nest.axes if axis not in self.tiles and axis in nest.target.address.terms]
-        # A load whose address names no loop would be hoisted above its store.
-        size, row = nest.value.dtype.size, self.row or (None if kept else next(reversed(self.tiles), None))
+        size, row = nest.value.dtype.size, self.row
+        if not (row or kept):  # A load whose address names no loop would be hoisted above its store.
+            row = next(reversed(self.tiles), None)
         strides: dict[Atom, int] = dict(zip(kept, dense_strides([a.extent for a in kept], size), strict=True))
         pitch = round_up(volume(kept) * size, LINE) + LINE if kept else size
         height = self.tiles[row] if row else 1
-        buffer = self.task.reserve(height * pitch, self.staging.origins([row] if row else []), nest.node)
+        buffer = self.task.reserve(height * pitch, self.task.origins([row] if row else []), nest.node)
         return Access(buffer, Index(strides | {row: pitch} if row else strides))

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stridewise.fusion.groups import Group
-from stridewise.fusion.nest import Access, Buffer, Kind, Nest, Terms, axes_of, is_plain_load
-from stridewise.fusion.products import epilogue_refusal
+from stridewise.fusion.nest import Access, Buffer, Kind, Nest, Terms, axes_of, is_plain_load, stride_of
+from stridewise.fusion.products import epilogue_refusal, multiplied
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis
 from stridewise.ir.sizes import hint
@@ -37,12 +37,9 @@ class ProductGroup(NamedTuple):
 
 def find_products(terms: Terms, group: Group) -> ProductGroup | None:
     """None if the group has no product, or one that must be an ordinary reduction."""
-    if epilogue_refusal(group):
+    if epilogue_refusal(group) or not (found := factors_in(group)):
         return None
-    found = {nest: factors_of(nest) for nest in group.nests if nest.is_product}
-    roles = {nest: _roles(nest, factors) for nest, factors in found.items() if factors}
-    if not found or not all(found.values()):
-        return None
+    roles = {nest: _roles(nest, factors) for nest, factors in found.items()}
     row, column = next(iter(roles.values()))
     if not set(roles.values()) <= {(row, column), (column, row)}:
         return None
@@ -63,19 +60,20 @@ def as_tile(terms: Terms, product: Nest) -> Nest:
     assert product.target
     tile = Access(Buffer(product.node, temporary=True), product.target.address)
     axes = tuple(axis for axis in product.axes if axis not in product.folded)
-    return Nest(
-        product.node, Kind.STORE, axes, terms.load(product.value.dtype, tile, terms.true), product.target
-    )
+    value = terms.load(product.value.dtype, tile, terms.true)
+    return Nest(product.node, Kind.STORE, axes, value, product.target)
 
 
-def stride_of(load: Node, axis: Axis | None) -> int:
-    stride: int = load.attr.address.terms.get(axis, 0)
-    return stride
+def factors_in(group: Group) -> dict[Nest, Factors]:
+    """Those of each of a group's products; of none, if any must be an ordinary reduction."""
+    products = [nest for nest in group.nests if nest.is_product]
+    found = {nest: factors for nest in products if (factors := _factors_of(nest))}
+    return found if len(found) == len(products) else {}
 
 
-def factors_of(nest: Nest) -> Factors | None:
+def _factors_of(nest: Nest) -> Factors | None:
     """The two loads that a nest multiplies, if it does no more than that and widen them."""
-    loads = [term.args[0] if term.op == "cast" else term for term in nest.value.args]
+    loads = multiplied(nest)
     plain = nest.value.op == "mul" and all(is_plain_load(load, nest.folded) for load in loads)
     return Factors(loads[0], loads[1], *nest.folded) if plain and len(nest.folded) == 1 else None
 

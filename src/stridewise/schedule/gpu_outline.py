@@ -6,20 +6,18 @@ import itertools
 from collections.abc import Collection
 
 from stridewise.fusion.groups import Group
-from stridewise.fusion.nest import Access, Buffer, Kind, length_of
+from stridewise.fusion.nest import Access, Buffer, Kind, is_masked, length_of
 from stridewise.ir import sizes
-from stridewise.ir.dtypes import DType
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis
 from stridewise.ir.sizes import ceil_div, hint
 from stridewise.schedule import teams
 from stridewise.schedule.bulk import plan_bulk
-from stridewise.schedule.outline import Outline
+from stridewise.schedule.outline import Outline, Row, Tiles, with_counts
 from stridewise.schedule.stages import Stage
-from stridewise.schedule.tree import TEAM_HEADER
+from stridewise.schedule.tree import GPU_VECTOR_BYTES, MAX_GPU_LANES, TEAM_HEADER
 from stridewise.targets import Gpu
 
-_VECTOR_BYTES = 16
 _SHORT_ROW = 1024  # Elements that are too few to slice, however much is kept of each.
 _PADDING = 256  # Bytes that each piece of scratch may lose to alignment.
 
@@ -33,7 +31,7 @@ class GpuOutline(Outline):
         super().__init__(group, escaping)
 
     @property
-    def repeated(self) -> dict[Node, int]:
+    def repeated(self) -> dict[Node, tuple[Axis, int]]:
         return {}
 
     def lane_of(self, stage: Stage) -> Axis | None:
@@ -48,7 +46,7 @@ class GpuOutline(Outline):
 
     def _contiguous_axis(self, load: Node, lane: Axis) -> Axis | None:
         plain = all(nest.kind is not Kind.PARTIAL for nest in self.group.nests)
-        return super()._contiguous_axis(load, lane) if self.lane and plain and not self._has_inner else None
+        return super()._contiguous_axis(load, lane) if self.lane and plain and not self.has_inner else None
 
     def _choose_transposed(self) -> tuple[Axis | None, dict[Node, Axis]]:
         """The loads whose tiles don't fit in shared memory are gathered."""
@@ -56,33 +54,23 @@ class GpuOutline(Outline):
         totals = itertools.accumulate(teams.TILE * teams.tile_pitch(load.dtype.size) for load in staged)
         return axis, dict(itertools.islice(staged.items(), sum(total <= self._room for total in totals)))
 
-    @property
-    def _has_inner(self) -> bool:
-        return any(stage.inner for stage in self.stages)
-
-    def _tile(self) -> tuple[dict[Axis, int], dict[Axis, int]]:
+    def _tile(self) -> tuple[Tiles, Tiles]:
         self._choose_bulk()
         self._fit_rows()
-        nests = self.group.nests
-        size = max(
-            [nest.value.dtype.size for nest in nests if nest.target and self.in_memory(nest.target.buffer)]
-            or [4]
-        )
-        lanes = min(_VECTOR_BYTES // size, 8)
+        stored = [nest for nest in self.group.nests if nest.target and self.in_memory(nest.target.buffer)]
+        size = max((nest.value.dtype.size for nest in stored), default=4)
+        lanes = min(GPU_VECTOR_BYTES // size, MAX_GPU_LANES)
         self.width = self._team_width(lanes)
         if self.bulk:
-            tiles = {axis: self.bulk.tiles()[axis] for axis in self.outer}
-            return tiles, {axis: ceil_div(axis.extent, tile) for axis, tile in tiles.items()}
-        return self._tiles_from(
-            teams.team_tiles, self.width * lanes if self.lane else 1, self._has_inner or not self.lane
-        )
+            return with_counts({axis: self.bulk.tiles()[axis] for axis in self.outer})
+        step = self.width * lanes if self.lane else 1
+        return self._tiles_from(teams.team_tiles, step, self.has_inner or not self.lane)
 
     def _team_width(self, lanes: int) -> int:
         looped = list(filter(None, map(self.lane_of, self.stages)))
         # Threads leave a vector loop at different times, so they can't fold across it from inside.
-        if not looped or any(
-            self.lane_of(stage) in self.summed_in_memory(stage, n) for stage, n in self.nests()
-        ):
+        across = any(self.lane_of(stage) in self.summed_in_memory(stage, n) for stage, n in self.nests())
+        if across or not looped:
             return 1
         if self.transposed or (self.bulk and self.lane):
             return teams.TILE if self.transposed else self.gpu.warp
@@ -98,7 +86,7 @@ class GpuOutline(Outline):
         room = 0 if self.transposed else self._room - self._bytes(self.carried)
         self.bulk, self.bulk_refusals = plan_bulk(self.group, self.stages, self.outer, stored, room)
 
-    def _bytes(self, rows: dict[Access, tuple[list[Axis], DType]]) -> int:
+    def _bytes(self, rows: dict[Access, Row]) -> int:
         return sum(self.row_length(kept) * dtype.size + _PADDING for kept, dtype in rows.values())
 
     def row_length(self, kept: list[Axis]) -> int:
@@ -111,22 +99,23 @@ class GpuOutline(Outline):
         plain = all(nest.kind in (Kind.STORE, Kind.REDUCE, Kind.CHECK) for nest in self.group.nests)
         if len(inner) == 1 and plain and not (self.lane or self.bulk):
             (row,), needed = inner, self._bytes(self.carried | reread)
-            if teams.cluster_size(hint(needed), self.gpu.max_cluster) > 1 and row.extent > _SHORT_ROW:
-                self.cluster, self.sliced = teams.cluster_size(hint(needed), self.gpu.max_cluster), row
-                self.slice = ceil_div(row.extent, self.cluster * 8) * 8
+            cluster = teams.cluster_size(hint(needed), self.gpu.max_cluster)
+            if cluster > 1 and row.extent > _SHORT_ROW:
+                self.cluster, self.sliced = cluster, row
+                self.slice = ceil_div(row.extent, cluster * MAX_GPU_LANES) * MAX_GPU_LANES
         if self.lane or (not self.bulk and self._bytes(self.carried) > self._room):
             self.through_memory, self.carried = {access.buffer for access in self.carried}, {}
         for access, row_of in reread.items():
             if self._bytes(self.carried | {access: row_of}) <= self._room:
                 self.carried[access] = row_of
 
-    def _reread(self) -> dict[Access, tuple[list[Axis], DType]]:
+    def _reread(self) -> dict[Access, Row]:
         """The rows that more than one stage loads."""
-        found: dict[Access, tuple[list[Axis], DType]] = {}
+        found: dict[Access, Row] = {}
         first: dict[Access, Stage] = {}
         for stage, nest in self.nests():
             for load in nest.loads:
-                whole = set(load.attr.address.terms) == set(nest.axes) and load.args[0].op == "constant"
+                whole = set(load.attr.address.terms) == set(nest.axes) and not is_masked(load)
                 is_row = whole and stage.inner and not self.group.stores(load.attr.buffer)
                 if is_row and first.setdefault(load.attr, stage) is not stage:
                     found[load.attr] = [axis for axis in nest.axes if axis in stage.inner], load.dtype

@@ -18,10 +18,9 @@ from stridewise.ir.index import Atom, Axis, Index, Lookup, Quotient
 from stridewise.ir.kernel import ANY_MEMORY, Bounds, Memory, Space
 from stridewise.ir.layout import Layout
 from stridewise.ir.sizes import is_static, maximum, minimum
-from stridewise.schedule.tree import MAX_RUN, Site, Walk
+from stridewise.schedule.tree import GPU_VECTOR_BYTES, MAX_RUN, Site, Walk
 from stridewise.targets import BUFFER_WORD, MAX_BUFFER_BYTES
 
-_VECTOR = 16
 _MAX_SPARSE_RUN = 4  # Beyond this, a wide load pays only if most of each run is wanted.
 _NEAR = 4  # Elements. Addresses this close share a pointer.
 _BY_LITERAL = frozenset({"floordiv", "mod", "fmod", "shl", "shr", "pow"})  # Far cheaper with a known operand.
@@ -69,7 +68,8 @@ class Operands:
         return self.term("constant", attr=value)
 
     def parameter(self, key: Hashable, parameter: Parameter | int, dtype: DType = I64) -> Node:
-        """The parameter for `key`. Keys name roles, so that sizes that happen to agree change nothing."""
+        """The parameter for `key`. Keys name roles, so that sizes that happen to agree change nothing.
+        The first value given for a key stands, so a key must hold all that its value depends on."""
         if key not in self._by_key:
             self._by_key[key] = self.term("parameter", dtype=dtype, attr=len(self.parameters))
             self.parameters.append(parameter if isinstance(parameter, Parameter) else Parameter(parameter))
@@ -87,8 +87,18 @@ class Operands:
     def add(self, a: Node, b: Node) -> Node:
         return b if a.op == "constant" and not a.attr else self.term("add", a, b)
 
+    def sub(self, a: Node, b: Node) -> Node:
+        return self.term("sub", a, b)
+
     def mul(self, a: Node, b: Node) -> Node:
         return self.term("mul", a, b)
+
+    def quotient(self, numerator: Node, divisor: Node, non_negative: bool = True) -> Node:
+        return self.term("quotient", numerator, divisor, attr=non_negative)
+
+    def divmod(self, numerator: Node, divisor: Node) -> tuple[Node, Node]:
+        quotient = self.quotient(numerator, divisor)
+        return quotient, self.sub(numerator, self.mul(quotient, divisor))
 
     def bounds(self, buffer: Buffer) -> Bounds:
         low, high = reach(buffer.layouts) if buffer.layouts else (0, buffer.size)
@@ -159,25 +169,25 @@ class Translator:
                 done[term] = self._index(term.attr, term.op == "inside")
             else:
                 *args, last = term.args
-                literal = term.op in _BY_LITERAL and last.op == "constant"
-                final = (
-                    operands.term("constant", dtype=last.dtype, attr=last.attr) if literal else self.get(last)
-                )
+                if term.op in _BY_LITERAL and last.op == "constant":
+                    final = operands.graph.constant(last.attr, last.dtype)
+                else:
+                    final = self.get(last)
                 done[term] = operands.term(term.op, *map(self.get, args), final, dtype=term.dtype)
 
     def get(self, term: Node) -> Node:
-        return (
-            self.operands.constant(term, term.attr, term.dtype) if term.op == "constant" else self.done[term]
-        )
+        if term.op == "constant":
+            return self.operands.constant(term, term.attr, term.dtype)
+        return self.done[term]
 
     def _load(self, term: Node) -> Node:
         source = self.redirected.get(term.attr, term.attr)
         if isinstance(source, Node):
             return source
         site, member = self.site(source, term.dtype, self.get(term.args[0]))
-        return (
-            self.operands.term("member", site, dtype=term.dtype, attr=member) if site.attr.run > 1 else site
-        )
+        if site.attr.run == 1:
+            return site
+        return self.operands.term("member", site, dtype=term.dtype, attr=member)
 
     def site(self, access: Access, dtype: DType, mask: Node) -> tuple[Node, int]:
         """The load term for an access, and which member of each lane's run the access is."""
@@ -190,9 +200,8 @@ class Translator:
         elif access in self._runs and mask is operands.true:
             walk, (first, used) = Walk.INTERLEAVED, self._runs[access]
         else:
-            walk = {0: Walk.FIXED, dtype.size: Walk.FORWARD, -dtype.size: Walk.BACKWARD}.get(
-                stride, Walk.STRIDED
-            )
+            simple = {0: Walk.FIXED, dtype.size: Walk.FORWARD, -dtype.size: Walk.BACKWARD}
+            walk = simple.get(stride, Walk.STRIDED)
         if walk is Walk.STRIDED:
             step = operands.parameter((self.lane, stride), stride)
         self.walks[access] = walk
@@ -211,14 +220,14 @@ class Translator:
         steps = [address.constant, *(step for atom, step in address.terms.items() if atom is not self.lane)]
         bounded = self.operands.bounded and space is not Space.SHARED
         bounds = self.operands.bounds(access.buffer) if bounded else None
-        enough = max(BUFFER_WORD, dtype.size) if bounded else _VECTOR  # For a vector to move as one.
+        enough = max(BUFFER_WORD, dtype.size) if bounded else GPU_VECTOR_BYTES  # For a vector to move as one.
         if walk in (Walk.FORWARD, Walk.INTERLEAVED) and all(step % enough == 0 for step in steps):
             return Memory(space, enough, bounds=bounds)
         natural = all(step % dtype.size == 0 for step in (*steps, self._stride(address)))
         return Memory(space, dtype.size if natural else 1, bounds=bounds)
 
     def pointer(self, access: Access, size: int, per_lane: bool = False) -> tuple[Node, Node]:
-        """A base address that the vector loop leaves alone, and an offset: of the first lane, or of each."""
+        """A base address that all lanes share, and an offset: of the first lane, or of each."""
         operands, (buffer, address, _) = self.operands, access
         near, origins = 0, dict[Atom, Node | None]()
         if window := self.windows.get(buffer):
@@ -226,25 +235,30 @@ class Translator:
             if address.constant:
                 base = operands.add(base, operands.parameter((buffer, address.constant), address.constant))
         else:
-            starts = operands.starts.setdefault((buffer, frozenset(address.terms.items())), [])
-            gaps = (address.constant - start for start in starts)
-            near = next((gap for gap in gaps if is_static(gap) and abs(gap) <= _NEAR * size), 0)
-            starts += [] if near else [address.constant]
-            base = operands.parameter((buffer, address - near), Parameter(address.constant - near, buffer))
-        steady = {
-            a: n
-            for a, n in address.terms.items()
-            if a is not self.lane and (isinstance(a, Axis) or not per_lane)
-        }
+            base, near = self._shared_base(access, size)
         for axis, origin in origins.items():
-            factor = address.terms.get(axis, 0)
-            if factor and origin:
-                base = operands.term("sub", base, operands.mul(origin, self._factor(axis, factor, size)))
-        moving = {a: n for a, n in address.terms.items() if a not in steady and origins.get(a, True)}
+            if origin and (factor := address.terms.get(axis, 0)):
+                base = operands.sub(base, operands.mul(origin, self._factor(axis, factor, size)))
+        steady, moving = dict[Atom, int](), dict[Atom, int]()
+        for atom, factor in address.terms.items():
+            if atom is not self.lane and (isinstance(atom, Axis) or not per_lane):
+                steady[atom] = factor
+            elif origins.get(atom, True):
+                moving[atom] = factor
         offset = self._sum(operands.integer(0), moving, size, per_lane)
-        return self._sum(base, steady, size, False), operands.add(
-            offset, operands.integer(near)
-        ) if near else offset
+        if near:
+            offset = operands.add(offset, operands.integer(near))
+        return self._sum(base, steady, size, False), offset
+
+    def _shared_base(self, access: Access, size: int) -> tuple[Node, int]:
+        """A parameter that serves neighbouring accesses too, and how many bytes from it this one lies."""
+        operands, (buffer, address, _) = self.operands, access
+        starts = operands.starts.setdefault((buffer, frozenset(address.terms.items())), [])
+        gaps = (address.constant - start for start in starts)
+        near = next((gap for gap in gaps if is_static(gap) and abs(gap) <= _NEAR * size), 0)
+        if not near:
+            starts.append(address.constant)
+        return operands.parameter((buffer, address - near), Parameter(address.constant - near, buffer)), near
 
     # Indices
 
@@ -292,14 +306,10 @@ class Translator:
             return self.get(cast(Node, atom.value))
         if isinstance(atom, Quotient):
             numerator, divisor = self._index(atom.numerator, False), atom.divisor
-            by = (
-                operands.integer(divisor)
-                if is_static(divisor) and divisor <= MAX_RUN
-                else operands.parameter(atom, divisor)
-            )
-            return operands.term("quotient", numerator, by, attr=atom.numerator.low >= 0)
+            small = is_static(divisor) and divisor <= MAX_RUN
+            by = operands.integer(divisor) if small else operands.parameter(atom, divisor)
+            return operands.quotient(numerator, by, atom.numerator.low >= 0)
+        counter = operands.counter(atom)
         if per_lane and atom is self.lane:
-            return operands.term(
-                "ramp", operands.counter(atom), operands.integer(1), attr=operands.number(atom)
-            )
-        return operands.counter(atom)
+            return operands.term("ramp", counter, operands.integer(1), attr=operands.number(atom))
+        return counter

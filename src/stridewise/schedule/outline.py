@@ -7,12 +7,12 @@ import math
 from collections.abc import Callable, Collection, Iterator
 
 from stridewise.fusion.groups import Group
-from stridewise.fusion.nest import Access, Buffer, Kind, Nest, volume
+from stridewise.fusion.nest import Access, Buffer, Kind, Nest, axes_of, is_masked, volume
 from stridewise.ir import sizes
 from stridewise.ir.dtypes import DType
 from stridewise.ir.graph import Node
-from stridewise.ir.index import Axis
-from stridewise.ir.sizes import hint
+from stridewise.ir.index import Axis, Index
+from stridewise.ir.sizes import ceil_div, hint
 from stridewise.schedule.bulk import Bulk
 from stridewise.schedule.canonical import period_of
 from stridewise.schedule.stages import Stage, assign_stages
@@ -21,6 +21,10 @@ from stridewise.schedule.tree import TRANSPOSE_BLOCK
 
 _MIN_TRANSPOSED_ROW, _MAX_TRANSPOSED_ROW = 6, 1 << 14
 _NARROW = 32
+
+Row = tuple[list[Axis], DType]
+"""The inner axes that some values span, and their type."""
+Tiles = dict[Axis, int]
 
 
 class Outline:
@@ -38,9 +42,7 @@ class Outline:
         elif self._is_column_sum():
             self.outer.sort(key=lambda axis: axis in largest.folded)
         self._escaping = escaping
-        self.through_memory: set[Buffer] = (
-            set()
-        )  # Temporaries that don't escape, but don't fit on chip either.
+        self.through_memory: set[Buffer] = set()  # Temporaries that neither escape nor fit on chip.
         self.carried = self._computed_rows()
         self.sliced: Axis | None = None
         self.bulk: Bulk | None = None
@@ -50,40 +52,58 @@ class Outline:
     def in_memory(self, buffer: Buffer) -> bool:
         return not buffer.temporary or buffer in self._escaping or buffer in self.through_memory
 
+    def stores_to_memory(self, stage: Stage) -> bool:
+        targets = (nest.target for nest in stage.nests if nest.kind is Kind.STORE)
+        return any(target and self.in_memory(target.buffer) for target in targets)
+
+    def traffic(self) -> int:
+        """The bytes that the kernel must move at least."""
+        touched: dict[tuple[Buffer, bool], dict[Index, int]] = {}
+        for nest in self.group.nests:
+            uses = [(t.attr, t.dtype, False) for t in nest.loads if not self.group.stores(t.attr.buffer)]
+            uses += [(nest.target, nest.value.dtype, True)] if nest.target else []
+            for (buffer, address, _), dtype, stored in uses:
+                if self.in_memory(buffer):
+                    count = volume(set(axes_of(address)) if address.is_affine else nest.axes)
+                    touched.setdefault((buffer, stored), {})[address] = count * dtype.size
+        total = 0
+        for each in touched.values():  # Overlapping accesses, as in a stencil, move only what they span.
+            span = max((a.high for a in each), key=hint) - min((a.low for a in each), key=hint) + 8
+            total += min(sum(each.values()), span, key=hint)
+        return total
+
     def row_length(self, kept: list[Axis]) -> int:
         return volume(kept)
 
-    def _computed_rows(self) -> dict[Access, tuple[list[Axis], DType]]:
-        """The rows that one stage computes for a later one, with the inner axes that they span."""
-        rows: dict[Access, tuple[list[Axis], DType]] = {}
-        last_use = {load.attr: stage for stage, nest in self.nests() for load in nest.loads}
+    def _computed_rows(self) -> dict[Access, Row]:
+        """The rows that one stage computes for a later one."""
+        rows: dict[Access, Row] = {}
+        last_use = {load.attr: stage for stage in self.stages for load in stage.loads}
         for stage, nest in self.nests():
-            if nest.target and not nest.writes_argument and last_use.get(nest.target, stage) is not stage:
-                kept = [
-                    axis for axis in nest.axes if axis in stage.inner and axis in nest.target.address.terms
-                ]
-                rows |= {nest.target: (kept, nest.value.dtype)} if kept else {}
+            if not nest.target or nest.writes_argument or last_use.get(nest.target, stage) is stage:
+                continue
+            if kept := [a for a in nest.axes if a in stage.inner and a in nest.target.address.terms]:
+                rows[nest.target] = kept, nest.value.dtype
         return rows
+
+    @property
+    def has_inner(self) -> bool:
+        return any(stage.inner for stage in self.stages)
 
     @functools.cached_property
     def rereads_rows(self) -> bool:
         """Whether it is a stencil: one pass that loads neighbouring rows of some buffer."""
-        if (
-            len(self.outer) < 2
-            or not self.lane
-            or self.transposed
-            or any(stage.inner for stage in self.stages)
-        ):
+        if len(self.outer) < 2 or not self.lane or self.transposed or self.has_inner:
             return False
-        loads = {(load.attr.buffer, load.attr.address) for nest in self.group.nests for load in nest.loads}
+        loads = {(load.attr.buffer, load.attr.address) for load in self.group.loads}
         row = self.outer[-2]
         return any(row in at.terms and (buffer, at + at.terms[row]) in loads for buffer, at in loads)
 
     @property
-    def repeated(self) -> dict[Node, int]:
-        """The loads that go round one short row as the lanes advance, and its length."""
-        loads = (x for nest in self.group.nests for x in nest.loads if not self.group.stores(x.attr.buffer))
-        return {load: n for load in loads if self.lane and (n := period_of(load, self.lane))}
+    def repeated(self) -> dict[Node, tuple[Axis, int]]:
+        """The loads that go round one short row as the lanes advance, each with its lane and that length."""
+        lane = self.lane
+        return {load: (lane, n) for load in self.group.inputs if lane and (n := period_of(load, lane))}
 
     @property
     def tasks(self) -> int:
@@ -93,7 +113,7 @@ class Outline:
     def template(self) -> str:
         if any(nest.kind is Kind.PARTIAL for nest in self.group.nests):
             return "split"
-        if any(stage.inner for stage in self.stages):
+        if self.has_inner:
             return "columns" if self.lane else "rows"
         return "tile"
 
@@ -132,14 +152,12 @@ class Outline:
         """Few columns are: in memory, each masked store would stall the next load."""
         return bool(hint(lane.extent) <= _NARROW)
 
-    def _tile(self) -> tuple[dict[Axis, int], dict[Axis, int]]:
+    def _tile(self) -> tuple[Tiles, Tiles]:
         """For each outer axis, a task's extent and the number of tasks."""
         inner_size = volume(axis for axis in self.group.largest.axes if axis not in self.group.outer)
         return self._tiles_from(choose_tiles, inner_size)
 
-    def _tiles_from(
-        self, choose: Callable[..., tuple[int, ...]], *extra: int
-    ) -> tuple[dict[Axis, int], dict[Axis, int]]:
+    def _tiles_from(self, choose: Callable[..., tuple[int, ...]], *extra: int) -> tuple[Tiles, Tiles]:
         outer = self.outer
         with_role: dict[int, Collection[Axis | None]] = {
             LANE: {self.lane},
@@ -154,9 +172,9 @@ class Outline:
 
     def _choose_transposed(self) -> tuple[Axis | None, dict[Node, Axis]]:
         found: dict[Axis, dict[Node, Axis]] = {}
-        for stage, nest in self.nests():
+        for stage in self.stages:
             lane = self.lane_of(stage)
-            for load in nest.loads:
+            for load in stage.loads:
                 if lane and (axis := self._contiguous_axis(load, lane)):
                     found.setdefault(axis, {})[load] = lane
         axis = max(found, key=lambda axis: len(found[axis]), default=None)
@@ -168,11 +186,13 @@ class Outline:
         if abs(hint(strides.get(lane, 0))) < TRANSPOSE_BLOCK * size or set(strides) - {*self.outer, lane}:
             return None
         too_long = not self.lane and hint(lane.extent) > _MAX_TRANSPOSED_ROW
-        if too_long or load.args[0].op != "constant" or self.group.stores(load.attr.buffer):
+        if too_long or is_masked(load) or self.group.stores(load.attr.buffer):
             return None
         axis = next((axis for axis in self.outer if strides.get(axis) == size), None)
-        return (
-            axis
-            if axis and axis.extent >= TRANSPOSE_BLOCK and hint(lane.extent) >= _MIN_TRANSPOSED_ROW
-            else None
-        )
+        fills_block = axis and axis.extent >= TRANSPOSE_BLOCK and hint(lane.extent) >= _MIN_TRANSPOSED_ROW
+        return axis if fills_block else None
+
+
+def with_counts(tiles: Tiles) -> tuple[Tiles, Tiles]:
+    """A task's extent along each axis, and the number of tasks that this makes."""
+    return tiles, {axis: ceil_div(axis.extent, tile) for axis, tile in tiles.items()}

@@ -6,19 +6,19 @@ tiles like any pointwise kernel.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from stridewise.fusion.groups import Group
 from stridewise.fusion.nest import Access, Buffer, Terms, axes_of, volume
 from stridewise.ir import sizes
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis, Index
-from stridewise.ir.sizes import ceil_div, round_up
+from stridewise.ir.sizes import round_up
 from stridewise.schedule import tree
 from stridewise.schedule.blocking import STREAM_COST, Method, choose_method, choose_tiles
 from stridewise.schedule.build import Assembler, Launch
 from stridewise.schedule.factors import Factors, ProductGroup, find_products
-from stridewise.schedule.outline import Outline
+from stridewise.schedule.outline import Outline, Tiles, with_counts
 from stridewise.schedule.tree import LINE, MAX_VECTOR_BYTES, TRANSPOSE_BLOCK, Statement, Walk
 from stridewise.targets import Target
 
@@ -38,7 +38,7 @@ def assemble_products(
 class TiledOutline(Outline):
     """Its tiles are chosen for a product."""
 
-    def __init__(self, group: Group, escaping: Collection[Buffer], tiles: dict[Axis, int]) -> None:
+    def __init__(self, group: Group, escaping: Collection[Buffer], tiles: Tiles) -> None:
         self._tiles = tiles
         super().__init__(group, escaping)
 
@@ -49,8 +49,13 @@ class TiledOutline(Outline):
     def _contiguous_axis(self, load: Node, lane: Axis) -> None:
         return None
 
-    def _tile(self) -> tuple[dict[Axis, int], dict[Axis, int]]:
-        return self._tiles, {axis: ceil_div(axis.extent, tile) for axis, tile in self._tiles.items()}
+    def _tile(self) -> tuple[Tiles, Tiles]:
+        return with_counts(self._tiles)
+
+
+def batch_tiles(batch: Sequence[Axis], matrices: int) -> Tiles:
+    """A task takes several matrices only along the last axis of the batch."""
+    return {axis: matrices if axis is batch[-1] else 1 for axis in batch}
 
 
 class ProductAssembler(Assembler):
@@ -60,38 +65,41 @@ class ProductAssembler(Assembler):
 
     def multiply(self, tile: Node, factors: Factors, column: Axis, method: Method) -> tree.Product:
         """The statement that puts this task's part of a product in scratch, where `tile` is then found."""
-        operands, staging, tiles = self.operands, self.staging, self.outline.tiles
-        (left, right, depth), row, size = factors, self.row, tile.dtype.size
+        operands, task, tiles = self.operands, self.task, self.outline.tiles
+        row, size, blocking = self.row, tile.dtype.size, method.blocking
+        self._account_for(factors, column)
+        axes = [row, column] if row else [column]
+        height = round_up(tiles[row], blocking.rows) if row else 1
+        pitch = round_up(tiles.get(column, column.extent) * size, LINE) + MAX_VECTOR_BYTES
+        buffer = task.reserve(height * pitch, task.origins(axes), tile)
+        address = Index({column: size, row: pitch} if row else {column: size})
+        self.staging.incoming[tile.attr] = Access(buffer, address)
+        left = self._matrix(factors.left, row, factors.depth, axes)
+        right = self._matrix(factors.right, column, factors.depth, axes)
+        if method.left:  # An odd number of lines between levels spreads them over all the sets of the cache.
+            step = round_up(height * size, MAX_VECTOR_BYTES) + LINE
+            panel, level = self._panel(tile, blocking.depth, step), operands.parameter((tile, "level"), step)
+            left = left._replace(packing=method.left, panel=panel, panel_step=level)
+        if method.right:
+            step = blocking.width * self.target.vector_bytes
+            panel = self._panel(tile, blocking.depth, step)
+            right = right._replace(packing=method.right, panel=panel, panel_step=operands.integer(step))
+        rows = task.length(row) if row else operands.integer(1)
+        extents = rows, task.length(column), task.length(factors.depth)
+        scratch = task.windows[buffer].base, operands.parameter((row, pitch), pitch)
+        return tree.Product(tile.dtype, blocking, *extents, left, right, *scratch)
+
+    def _account_for(self, factors: Factors, column: Axis) -> None:
+        left, right, depth = factors
         self.work += volume({*self.outline.outer, column, depth})
         self.work += STREAM_COST // 2 * volume(set(axes_of(right.attr.address)))
         for load in (load for load in (left, right) if load.attr.buffer not in self.task.windows):
             self._note(load.attr, Walk.FACTOR)
             self.traffic += volume(set(axes_of(load.attr.address))) * load.dtype.size
-        axes = [row, column] if row else [column]
-        height = round_up(tiles[row], method.blocking.rows) if row else 1
-        pitch = round_up(tiles.get(column, column.extent) * size, LINE) + MAX_VECTOR_BYTES
-        buffer = self.task.reserve(height * pitch, staging.origins(axes), tile)
-        staging.incoming[tile.attr] = Access(
-            buffer, Index({column: size, row: pitch} if row else {column: size})
-        )
-        left_matrix, right_matrix = (
-            tree.Matrix(
-                x.dtype, staging.corner(x, [*axes, depth]), staging.stride(x, axis), staging.stride(x, depth)
-            )
-            for x, axis in ((left, row), (right, column))
-        )
-        if method.left:  # An odd number of lines between levels spreads them over all the sets of the cache.
-            step = round_up(height * size, MAX_VECTOR_BYTES) + LINE
-            panel = self._panel(tile, method.blocking.depth, step), operands.parameter((tile, "level"), step)
-            left_matrix = left_matrix._replace(packing=method.left, panel=panel[0], panel_step=panel[1])
-        if method.right:
-            step = method.blocking.width * self.target.vector_bytes
-            panel = self._panel(tile, method.blocking.depth, step), operands.integer(step)
-            right_matrix = right_matrix._replace(packing=method.right, panel=panel[0], panel_step=panel[1])
-        rows = staging.length(row) if row else operands.integer(1)
-        extents = rows, staging.length(column), staging.length(depth)
-        scratch = self.task.windows[buffer].base, operands.parameter((row, pitch), pitch)
-        return tree.Product(tile.dtype, method.blocking, *extents, left_matrix, right_matrix, *scratch)
+
+    def _matrix(self, load: Node, own: Axis | None, depth: Axis, tiled: list[Axis]) -> tree.Matrix:
+        start, stride = self.staging.corner(load, [*tiled, depth]), self.staging.stride
+        return tree.Matrix(load.dtype, start, stride(load, own), stride(load, depth))
 
     def _panel(self, tile: Node, levels: int, step: int) -> Node:
         """Scratch with room before it, into which a ragged block of a transpose may move back."""
@@ -113,14 +121,9 @@ class _EpilogueAssembler(ProductAssembler):
         extents = volume(batch), row.extent if row else 1, column.extent, found.products[tile].depth.extent
         panel = 0 if blocking.dots else blocking.width * target.vector_bytes // tile.dtype.size
         matrices, rows, columns = sizes.call(choose_tiles, *extents, blocking.rows, panel, streams)
-        tiles = dict.fromkeys(batch, 1) | dict.fromkeys(batch[-1:], matrices) | {column: columns}
-        super().__init__(
-            TiledOutline(found.epilogue, escaping, tiles | ({row: rows} if row else {})), row, target
-        )
+        tiles = batch_tiles(batch, matrices) | {column: columns} | ({row: rows} if row else {})
+        super().__init__(TiledOutline(found.epilogue, escaping, tiles), row, target)
 
     def _tiles(self) -> tuple[list[Statement], Axis | None]:
-        products = self.products.items()
-        tiles: list[Statement] = [
-            self.multiply(tile, f, self.column, self.methods[tile]) for tile, f in products
-        ]
-        return tiles, self.row or self.column
+        tiles = (self.multiply(tile, f, self.column, self.methods[tile]) for tile, f in self.products.items())
+        return list(tiles), self.row or self.column

@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 
 from stridewise.fusion.groups import Group
 from stridewise.fusion.nest import Access, Kind, Nest
+from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis
 
 
 @dataclass(eq=False)
 class Stage:
+    """Nests that share the loops over `inner`. One task runs the `sequential` ones from end to end."""
+
     inner: frozenset[Axis]
     sequential: frozenset[Axis] = frozenset()
     nests: list[Nest] = field(default_factory=list)
@@ -19,6 +22,10 @@ class Stage:
         if inner != self.inner or (nest.kind is Kind.SCAN) != self.scans:
             return False
         return not nest.sequential or self.sequential in (frozenset(), nest.sequential)
+
+    @property
+    def loads(self) -> list[Node]:
+        return [load for nest in self.nests for load in nest.loads]
 
     @property
     def scans(self) -> bool:
@@ -50,9 +57,8 @@ def assign_stages(group: Group) -> list[Stage]:
 
     def place(nest: Nest, earliest: int) -> int:
         inner = frozenset(nest.axes) - group.outer
-        number = next(
-            (k for k in range(earliest, len(stages)) if stages[k].accepts(nest, inner)), len(stages)
-        )
+        willing = (k for k in range(earliest, len(stages)) if stages[k].accepts(nest, inner))
+        number = next(willing, len(stages))
         if number == len(stages):
             stages.append(Stage(inner))
         stages[number].nests.append(nest)

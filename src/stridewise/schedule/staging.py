@@ -1,11 +1,11 @@
-"""What fills a task's scratch before its loops read it: transposes and bulk copies."""
+"""What fills a task's scratch before its loops read it: transposes, repeated rows and bulk copies."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
-from stridewise.fusion.nest import Access
+from stridewise.fusion.nest import Access, stride_of
 from stridewise.ir.dtypes import SIGNED, DType
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis, Index
@@ -16,7 +16,7 @@ from stridewise.schedule.gpu_outline import GpuOutline
 from stridewise.schedule.operands import Window
 from stridewise.schedule.task import Task
 from stridewise.schedule.teams import tile_pitch
-from stridewise.schedule.tree import LINE, PIPELINE_DEPTH, TRANSPOSE_BLOCK
+from stridewise.schedule.tree import LINE, MAX_VECTOR_BYTES, PIPELINE_DEPTH, TRANSPOSE_BLOCK
 
 
 class Staging:
@@ -28,15 +28,8 @@ class Staging:
         self.outgoing: dict[Access, Access] = {}
         self.maps: list[MapOperand] = []
 
-    def origins(self, axes: Sequence[Axis]) -> dict[Axis, Node]:
-        return {axis: self.task.bounds(axis)[0] for axis in axes}
-
-    def length(self, axis: Axis) -> Node:
-        start, stop = self.task.bounds(axis)
-        return self.operands.term("sub", stop, start)
-
     def stride(self, load: Node, axis: Axis | None) -> Node:
-        stride = load.attr.address.terms.get(axis, 0)
+        stride = stride_of(load, axis)
         return self.operands.parameter((axis, stride), stride)
 
     def corner(self, load: Node, axes: Sequence[Axis]) -> Node:
@@ -47,7 +40,7 @@ class Staging:
         address = operands.add(*translator.pointer(corner, load.dtype.size))
         if access.buffer in self.task.windows:  # Scratch begins where the task does.
             return address
-        for axis, start in self.origins(axes).items():
+        for axis, start in self.task.origins(axes).items():
             address = operands.add(address, operands.mul(start, self.stride(load, axis)))
         return address
 
@@ -60,14 +53,29 @@ class Staging:
         if isinstance(outline, GpuOutline):
             pitch = tile_pitch(size)
         lead = TRANSPOSE_BLOCK * pitch + margin
-        buffer = task.reserve(outline.tiles[row] * pitch, self.origins([row, lane]), load, lead)
+        buffer = task.reserve(outline.tiles[row] * pitch, task.origins([row, lane]), load, lead)
         self.incoming[load.attr] = staged = Access(buffer, Index({row: pitch, lane: size}), load.attr.swapped)
         memory = task.translator([], None).memory
         sides = (memory(side, load.dtype, tree.Walk.STRIDED) for side in (load.attr, staged))
-        element, extents = tree.Element(SIGNED[size], *sides), (self.length(row), self.length(lane))
+        element, extents = tree.Element(SIGNED[size], *sides), (task.length(row), task.length(lane))
         source = self.corner(load, [row, lane]), self.stride(load, lane)
         scratch = task.windows[buffer].base, self.operands.parameter((row, pitch), pitch)
         return tree.Transpose(element, *extents, *source, *scratch, prefetch)
+
+    def repeat(self, load: Node, lane: Axis, period: int) -> tree.For:
+        """Lay a short row out in scratch again and again, so that a vector may start anywhere in it."""
+        task, operands, size = self.task, self.operands, load.dtype.size
+        place, length = Axis(period + MAX_VECTOR_BYTES // size), operands.parameter((load, "period"), period)
+        buffer = task.reserve(place.extent * size, {}, load)
+        source = Access(load.attr.buffer, load.attr.address.substitute({lane: Index.of(place)}))
+        translator = task.translator([place], place)
+        value, _ = translator.site(source, SIGNED[size], operands.true)
+        site, _ = translator.site(Access(buffer, Index({place: size})), SIGNED[size], operands.true)
+        # A step reads from the start of the turn that its first lane is in.
+        turn = operands.mul(operands.quotient(operands.counter(lane), length), length)
+        task.windows[buffer] = Window(task.windows[buffer].base, {lane: turn})
+        self.incoming[load.attr] = Access(buffer, Index({lane: size}), load.attr.swapped)
+        return task.loop(place, place, [tree.Store(site, (value,))])
 
     def pipeline(self, bulk: Bulk, node: Node) -> tuple[tree.Pipeline, tree.Await]:
         """A pipeline without its body, and the wait for a step. The stepped axis then covers one step."""
@@ -79,7 +87,7 @@ class Staging:
         slot = term("and", step, integer(PIPELINE_DEPTH - 1))
         barriers = task.windows[task.reserve(8 * PIPELINE_DEPTH, {}, node)].base
         barrier = operands.add(barriers, operands.mul(slot, integer(8)))
-        parity = term("and", term("quotient", step, integer(PIPELINE_DEPTH), attr=True), integer(1))
+        parity = term("and", operands.quotient(step, integer(PIPELINE_DEPTH)), integer(1))
         loads = tuple(self._copy(bulk, *operand, slot, self.incoming) for operand in bulk.loads.items())
         stores = tuple(self._copy(bulk, *operand, slot, self.outgoing) for operand in bulk.stores.items())
         width = operands.parameter("box", bulk.box[-1])
@@ -88,14 +96,15 @@ class Staging:
         return pipeline, tree.Await(barrier, parity, ())
 
     def _pieces(self, axis: Axis, length: Node) -> Node:
-        term, one = self.operands.term, self.operands.integer(1)
-        return term("add", term("quotient", term("sub", self.length(axis), one), length, attr=True), one)
+        """How many of this length cover the task's part of an axis."""
+        operands, one = self.operands, self.operands.integer(1)
+        return operands.add(operands.quotient(operands.sub(self.task.length(axis), one), length), one)
 
     def _copy(
         self, bulk: Bulk, access: Access, dtype: DType, slot: Node, places: dict[Access, Access]
     ) -> tree.Copy:
         task, operands, size = self.task, self.operands, bulk.slot_bytes(dtype)
-        origins = self.origins(bulk.axes[-2:])
+        origins = task.origins(bulk.axes[-2:])
         buffer = task.reserve(PIPELINE_DEPTH * size, origins, access.buffer.node)
         offset = operands.mul(slot, operands.parameter((buffer, "slot"), size))
         task.windows[buffer] = window = Window(operands.add(task.windows[buffer].base, offset), origins)
@@ -103,4 +112,4 @@ class Staging:
         places[access] = Access(buffer, Index(dict(strides)))
         self.maps.append(bulk.operand(access, dtype))
         box_bytes = operands.parameter((buffer, "box"), math.prod(bulk.box) * dtype.size)
-        return tree.Copy(len(self.maps) - 1, window.base, box_bytes, tuple(self.origins(bulk.axes).values()))
+        return tree.Copy(len(self.maps) - 1, window.base, box_bytes, tuple(task.origins(bulk.axes).values()))

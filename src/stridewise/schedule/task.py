@@ -28,8 +28,7 @@ class Task:
             coordinate = rest
             if axis is not outline.outer[0]:
                 count = operands.parameter((axis, "count"), outline.counts[axis])
-                rest = operands.term("quotient", coordinate, count, attr=True)
-                coordinate = operands.term("sub", coordinate, operands.mul(rest, count))
+                rest, coordinate = operands.divmod(rest, count)
             tile = operands.parameter((axis, "tile"), outline.tiles[axis])
             self._coordinates[axis] = coordinate
             self.confine(axis, operands.mul(coordinate, tile), tile)
@@ -44,6 +43,13 @@ class Task:
 
     def bounds(self, axis: Axis) -> tuple[Node, Node]:
         return self._bounds.get(axis) or (self.operands.integer(0), self.operands.extent(axis))
+
+    def origins(self, axes: Sequence[Axis]) -> dict[Axis, Node]:
+        return {axis: self.bounds(axis)[0] for axis in axes}
+
+    def length(self, axis: Axis) -> Node:
+        start, stop = self.bounds(axis)
+        return self.operands.sub(stop, start)
 
     def loop(self, axis: Axis, lane: Axis | None, body: Sequence[Statement]) -> For:
         return For(self.operands.number(axis), *self.bounds(axis), axis is lane, tuple(body))
@@ -63,7 +69,7 @@ class Task:
             self.scratch += round_up(lead + size, LINE) + LINE
             stride = Parameter(0, Region.SCRATCH_PITCH)
         pitch = operands.parameter("scratch", 0)
-        operands.parameters[pitch.attr] = stride
+        operands.parameters[pitch.attr] = stride  # On a GPU it grows with each reservation.
         mine = operands.mul(operands.term("worker"), pitch)
         self.windows[buffer] = Window(operands.add(start, mine), origins)
         return buffer
@@ -72,7 +78,7 @@ class Task:
         """Room for the values of one outer index: a vector each, if vectors run along an outer axis."""
         lane = self.outline.lane
         unit = MAX_VECTOR_BYTES if lane else dtype.size
-        origins = {lane: None} if lane else {a: self.bounds(a)[0] for a in kept if a is self.outline.sliced}
+        origins = {lane: None} if lane else self.origins([a for a in kept if a is self.outline.sliced])
         buffer = self.reserve(self.outline.row_length(kept) * unit, origins, node)
         strides: dict[Atom, int] = dict(zip(kept, dense_strides([a.extent for a in kept], unit), strict=True))
         return Access(buffer, Index(strides | {lane: dtype.size} if lane else strides))

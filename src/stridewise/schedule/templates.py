@@ -24,10 +24,11 @@ def schedule(terms: Terms, group: Group, escaping: Collection[Buffer], target: T
     """
     group, gpu = canonicalise(terms, group, target), target.gpu
     if not gpu:
-        launch = assemble_products(terms, group, escaping, target) or assemble_chain(
-            terms, group, escaping, target
+        return (
+            assemble_products(terms, group, escaping, target)
+            or assemble_chain(terms, group, escaping, target)
+            or Assembler(Outline(group, escaping)).launch()
         )
-        return launch or Assembler(Outline(group, escaping)).launch()
     if launch := assemble_matmul(terms, group, escaping, gpu, tma != "never"):
         return launch
     launch = Assembler(GpuOutline(group, escaping, gpu, gpu.has_tma and tma == "always")).launch()

@@ -32,7 +32,10 @@ MAX_VECTOR_BYTES = 256
 MAX_RUN = 16
 """The most elements that interleaved lanes may lie apart."""
 TRANSPOSE_BLOCK = 16
+"""The rows that a CPU transposes at a time."""
 LINE = 64
+GPU_VECTOR_BYTES, MAX_GPU_LANES = 16, 8
+"""The most that one thread of a GPU moves at a step."""
 TEAM_HEADER = 384
 """The bytes at the start of a block's shared memory through which a team folds."""
 PIPELINE_DEPTH = 2
@@ -48,7 +51,8 @@ class Walk(enum.Enum):
     INTERLEAVED = "interleaved, separated in registers"
     STRIDED = "strided, so gathered lane by lane"
     INDEXED = "indexed, so gathered lane by lane"
-    TRANSPOSED = "transposed, a tile at a time"  # These reach the lanes by way of scratch.
+    # These only describe an operand to the user. No Site has one.
+    TRANSPOSED = "transposed, a tile at a time"
     REPEATED = "a short row, repeated in the cache"
     FACTOR = "streamed through a matrix product"
     BULK = "copied to shared memory by TMA"
@@ -126,8 +130,8 @@ class Transpose(NamedTuple):
     """Copies a tile whose rows are contiguous down the columns of scratch.
 
     Element (r, c) goes from `source + r*size + c*source_pitch` to `scratch + r*scratch_pitch + c*size`.
-    On a CPU a ragged block moves back to end with the tile, so scratch needs room
-    before it; and after each row, as a narrow tile repeats its last column.
+    On a CPU a ragged block moves back to end with the tile, so scratch needs room before it; and after
+    each row, as a narrow tile repeats its last column.
     """
 
     element: Element
@@ -272,7 +276,6 @@ def loops_of(root: Node, known: dict[Node, frozenset[int]]) -> frozenset[int]:
         own = term.attr if term.op in ("counter", "ramp", "inside") else None
         if term.op in ("load", "folded", "across"):
             own = term.attr[1]
-        known[pending.pop()] = frozenset(() if own is None else (own,)).union(
-            *(known[arg] for arg in term.args)
-        )
+        inherited = (known[arg] for arg in term.args)
+        known[pending.pop()] = frozenset(() if own is None else (own,)).union(*inherited)
     return known[root]

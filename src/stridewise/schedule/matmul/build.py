@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from stridewise.fusion.groups import Group
-from stridewise.fusion.nest import Access, Buffer, Terms, axes_of, volume
+from stridewise.fusion.nest import Access, Buffer, Terms, axes_of, stride_of, volume
 from stridewise.ir.dtypes import F32, DType
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis
 from stridewise.schedule.build import Assembler, Launch, Result
 from stridewise.schedule.bulk import map_operand
-from stridewise.schedule.factors import find_products, stride_of
+from stridewise.schedule.factors import find_products
 from stridewise.schedule.matmul.outline import MatmulOutline, Operand, Sweep
 from stridewise.schedule.matmul.tilings import CHUNK_ROWS, CONSUMERS
 from stridewise.schedule.matmul.tree import Copying, Matmul, MatmulSchedule, Matrix, Pass, Range, Staged
@@ -91,16 +91,13 @@ class _MatmulAssembler(Assembler):
         """Tasks go down each column of a band of tiles in turn. Those that run together then form a block
         that is nearly square, whose factors come from memory once and are shared through the cache."""
         outline, operands, term = self.outline, self.operands, self.operands.term
-
-        def divide(numerator: Node, divisor: Node) -> tuple[Node, Node]:
-            quotient = term("quotient", numerator, divisor, attr=True)
-            return quotient, term("sub", numerator, operands.mul(quotient, divisor))
-
         down, across = (operands.parameter((a, "count"), outline.counts[a]) for a in outline.outer[-2:])
-        number = divide(term("task"), operands.mul(down, across))[1] if outline.batch else term("task")
-        band, within = divide(number, operands.mul(across, operands.integer(_BAND)))
+        number = term("task")
+        if outline.batch:
+            _, number = operands.divmod(number, operands.mul(down, across))
+        band, within = operands.divmod(number, operands.mul(across, operands.integer(_BAND)))
         top = operands.mul(band, operands.integer(_BAND))
-        column, row = divide(within, term("min", term("sub", down, top), operands.integer(_BAND)))
+        column, row = operands.divmod(within, term("min", operands.sub(down, top), operands.integer(_BAND)))
         for axis, position in ((outline.row, operands.add(top, row)), (outline.column, column)):
             tile = operands.integer(outline.tiles[axis])
             self.task.confine(axis, operands.mul(position, tile), tile)
@@ -142,11 +139,9 @@ class _MatmulAssembler(Assembler):
         if copying is Copying.PIECES:
             self._assume(access.buffer, PIECE * ELEMENT)
         dense = self.operands.integer(ELEMENT)
-        strides = tuple(
-            dense if stride_of(load, a) == ELEMENT else self.staging.stride(load, a) for a in axes
-        )
+        strides = [dense if stride_of(load, a) == ELEMENT else self.staging.stride(load, a) for a in axes]
         memory = self.task.translator([], None).memory(access, dtype, Walk.STRIDED)
-        return Matrix(dtype, tile, copying, 0, self.staging.corner(load, axes), strides, memory)
+        return Matrix(dtype, tile, copying, 0, self.staging.corner(load, axes), tuple(strides), memory)
 
     def _assume(self, buffer: Buffer, alignment: int) -> None:
         if not (buffer.temporary or buffer.node.op == "buffer"):  # Those that a program makes are aligned.

@@ -8,15 +8,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stridewise.fusion.groups import Group
-from stridewise.fusion.nest import Access, Buffer, Terms, estimate
+from stridewise.fusion.nest import Access, Buffer, Terms, estimate, is_masked, stride_of
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis
-from stridewise.ir.sizes import ceil_div, hint
+from stridewise.ir.sizes import hint
 from stridewise.schedule.bulk import refusals
-from stridewise.schedule.factors import Factors, ProductGroup, stride_of
+from stridewise.schedule.factors import Factors, ProductGroup
 from stridewise.schedule.gpu_outline import GpuOutline
 from stridewise.schedule.matmul.tilings import Demands, Problem, choose_tiling
 from stridewise.schedule.matmul.tree import Copying
+from stridewise.schedule.outline import Tiles, with_counts
 from stridewise.targets import Gpu
 from stridewise.targets.fragments import COLUMN, DEPTH, ELEMENT, PIECE, ROW
 
@@ -70,7 +71,7 @@ class MatmulOutline(GpuOutline):
     def _contiguous_axis(self, load: Node, lane: Axis) -> None:
         return None
 
-    def _tile(self) -> tuple[dict[Axis, int], dict[Axis, int]]:
+    def _tile(self) -> tuple[Tiles, Tiles]:
         self.sweeps = self._sweeps()
         self.inputs, self.outputs = (self._inputs(), self._outputs()) if self.gpu.has_warpgroups else ({}, {})
         factors = [factor for sweep in self.sweeps for factor in (sweep.left, *sweep.rights.values())]
@@ -85,7 +86,7 @@ class MatmulOutline(GpuOutline):
         problem = Problem(estimate(self.batch), *hint((self.row.extent, self.column.extent, depths, cost)))
         self.tiling = choose_tiling(problem, self.demands, self.gpu)
         tiles = dict.fromkeys(self.batch, 1) | {self.row: self.tiling.rows, self.column: self.tiling.columns}
-        return tiles, {axis: ceil_div(axis.extent, tile) for axis, tile in tiles.items()}
+        return with_counts(tiles)
 
     def _sweeps(self) -> list[Sweep]:
         sweeps: list[Sweep] = []
@@ -99,16 +100,11 @@ class MatmulOutline(GpuOutline):
 
     def _inputs(self) -> dict[Access, Operand]:
         """Operands as large as the result, such as a residual."""
-        loads = dict.fromkeys(load for nest in self.group.nests for load in nest.loads)
+        loads = [load for load in dict.fromkeys(self.group.inputs) if load not in self._products]
         readings = Counter(load.attr for load in loads)
-        plain = [
-            load
-            for load in loads
-            if load.args[0].op == "constant" and readings[load.attr] == 1
-            if load not in self._products and not self.group.stores(load.attr.buffer)
-        ]
+        plain = [load for load in loads if not is_masked(load) and readings[load.attr] == 1]
         # At a ragged edge, a copy of elements reads some of another warp's, which that may be overwriting.
-        in_place = any(nest.writes_argument for nest in self.group.nests)
+        in_place = self.group.writes_argument
         chosen = [each for each in self._whole(plain) if not (in_place and each.copying is Copying.ELEMENTS)]
         return {operand.load.attr: operand for operand in chosen[:_MAX_INPUTS]}
 
@@ -172,7 +168,7 @@ def _oriented(found: ProductGroup) -> tuple[dict[Node, Factors], Axis, Axis]:
         _closeness(target.address.terms.get(a, 0) if a else 0) for a in (row, column)
     )
     if column is None or along_rows < along_columns:
-        products = {result: Factors(f.right, f.left, f.depth) for result, f in products.items()}
+        products = {result: factors.transposed() for result, factors in products.items()}
         row, column = column, row
     assert column
     return products, row or Axis(1), column
