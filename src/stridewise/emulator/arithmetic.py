@@ -9,6 +9,10 @@ import numpy as np
 from stridewise.emulator.faults import Array
 
 
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
 def _remainder(a: Array, b: Array) -> Array:
     return np.where(b == 0, ~np.zeros_like(b), np.fmod(a, b))
 

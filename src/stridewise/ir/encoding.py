@@ -82,16 +82,8 @@ class Encoder:
 
         def row(node: Node) -> list[Any]:
             attr = self.callee(node) if node.op == "call" else self.value(node.attr)
-            args = [numbers[arg] for arg in node.args]
-            return [
-                node.op,
-                node.dtype.name,
-                self.value(node.shape),
-                args,
-                attr,
-                node.epoch,
-                origins[node.origin],
-            ]
+            shape, args = self.value(node.shape), [numbers[arg] for arg in node.args]
+            return [node.op, node.dtype.name, shape, args, attr, node.epoch, origins[node.origin]]
 
         return {
             "nodes": list(map(row, numbers)),
@@ -167,31 +159,18 @@ class Decoder:
 
     def graph(self, data: dict[str, Any]) -> tuple[Graph, list[Node]]:
         graph = Graph(self._symbols if self._symbols.slots else None)
-        nodes, origins = (
-            graph.nodes,
-            [x and Origin(str(x[0]), _int(x[1]), *map(str, x[2:3])) for x in data["origins"]],
-        )
+        nodes = graph.nodes
+        origins = [x and Origin(str(x[0]), _int(x[1]), *map(str, x[2:3])) for x in data["origins"]]
         for op, dtype, shape, args, attr, epoch, origin in data["nodes"]:
             graph.epoch, graph.origin = _int(epoch), origins[origin]
             attr = self.callee(attr) if op == "call" else self.value(attr)
             if not _PRIMITIVES[op](attr):
                 raise ValueError(f"a malformed {op}")
-            nodes.append(
-                Node(
-                    graph,
-                    op,
-                    dtypes.BY_NAME[dtype],
-                    self._numbers(shape),
-                    tuple(nodes[k] for k in args),
-                    attr,
-                )
-            )
+            operands = tuple(nodes[k] for k in args)
+            nodes.append(Node(graph, op, dtypes.BY_NAME[dtype], self._numbers(shape), operands, attr))
         graph.effects = [node for node in nodes if node.op in ("call", "check", "write")]
-        graph.epoch, graph.origin, graph.tangled = (
-            _int(data["epoch"]),
-            None,
-            {nodes[k] for k in data["tangled"]},
-        )
+        graph.epoch, graph.origin = _int(data["epoch"]), None
+        graph.tangled = {nodes[k] for k in data["tangled"]}
         return graph, [nodes[k] for k in data["outputs"]]
 
     def callee(self, data: dict[str, Any]) -> Callee:
@@ -217,22 +196,18 @@ class Decoder:
             case "float":
                 return struct.unpack(">d", bytes.fromhex(body))[0]
             case "size":
-                return sum(
-                    _int(factor) * math.prod(map(self._sizes.__getitem__, names)) for factor, *names in body
-                )
+                return sum(_int(factor) * math.prod(self._sizes[n] for n in names) for factor, *names in body)
             case "index":
-                return Index(
-                    {decode(atom): numbers([factor])[0] for atom, factor in body[1:]}, *numbers(body[:1])
-                )
+                terms = {decode(atom): numbers([factor])[0] for atom, factor in body[1:]}
+                return Index(terms, *numbers(body[:1]))
             case "position":
                 return Position(*numbers(body))
             case "quotient":
                 return Quotient(decode(body[0]), *numbers(body[1:]))
             case "layout":
                 dtype, shape, strides, offset, swapped = body
-                return Layout(
-                    decode(dtype), numbers(shape), numbers(strides), numbers([offset])[0], bool(swapped)
-                )
+                (offset,) = numbers([offset])
+                return Layout(decode(dtype), numbers(shape), numbers(strides), offset, bool(swapped))
             case "alias":
                 return Alias(*decode(body))
             case "box":
@@ -248,10 +223,8 @@ class Decoder:
     def _dtype(self, data: Any) -> np.dtype[Any]:
         spelling: Any = self.value(data) if type(data) is not dict else None
         if spelling is None:
-            columns = zip(
-                ("names", "formats", "offsets"), zip(*self.value(data["fields"]), strict=True), strict=True
-            )
-            spelling = {key: list(column) for key, column in columns} | {"itemsize": data["itemsize"]}
+            names, formats, offsets = map(list, zip(*self.value(data["fields"]), strict=True))
+            spelling = {"names": names, "formats": formats, "offsets": offsets, "itemsize": data["itemsize"]}
         dtype: np.dtype[Any] = dtypes.BF16.numpy if data == dtypes.BF16.name else np.dtype(spelling)
         if dtype.hasobject:
             raise ValueError("an array of Python objects")

@@ -125,9 +125,8 @@ class Index:
             rest = self - rows * divisor
             if rest.low // divisor == rest.high // divisor:
                 return rows + rest.low // divisor
-        for common in sorted(
-            {sizes.gcd(factor, divisor) for factor in self.terms.values()} - {1}, key=sizes.hint
-        )[::-1]:
+        commons = {sizes.gcd(factor, divisor) for factor in self.terms.values()} - {1}
+        for common in sorted(commons, key=sizes.hint, reverse=True):
             coarse = self // common
             if all(atom in self.terms for atom in coarse.terms):
                 return coarse // (divisor // common)
@@ -163,11 +162,11 @@ class Index:
 
     def evaluate(self, values: Mapping[Any, Any]) -> Any:
         """The value, given an integer or an integer array for each axis and lookup."""
-        return self.constant + sum(
-            factor
-            * (atom.numerator.evaluate(values) // atom.divisor if type(atom) is Quotient else values[atom])
-            for atom, factor in self.terms.items()
-        )
+
+        def value(atom: Atom) -> Any:
+            return atom.numerator.evaluate(values) // atom.divisor if type(atom) is Quotient else values[atom]
+
+        return self.constant + sum(factor * value(atom) for atom, factor in self.terms.items())
 
 
 def dot(indices: Iterable[Index], factors: Iterable[int], constant: int = 0) -> Index:

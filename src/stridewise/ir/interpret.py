@@ -126,9 +126,8 @@ class Interpreter:
                 return args[0]
             case "contract":
                 (axis,) = attr[1]
-                return np.broadcast_to(
-                    contract(distinct(args[0], axis), distinct(args[1], axis), axis), shape
-                )
+                left, right = (distinct(factor, axis) for factor in args)
+                return np.broadcast_to(contract(left, right, axis), shape)
             case "scan":
                 return _combiner(attr[0]).accumulate(args[0], attr[1][0], dtype)
             case "buffer":

@@ -1,9 +1,12 @@
-"""Hardware as frozen data. Stages above ask a target what it can do, never who made it."""
+"""Hardware as frozen data. Stages above ask a target what it can do, never who made it.
+
+`tensor_map` has the rules for TMA descriptors, and `fragments` those for the operands of tensor cores.
+"""
 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from llvmlite import binding as llvm
@@ -68,18 +71,8 @@ def _avx2(name: str, triple: str, cpu: str, features: str) -> Target:
 
 
 def _avx512(name: str, triple: str, cpu: str, features: str) -> Target:
-    return Target(
-        name,
-        triple,
-        cpu,
-        features,
-        64,
-        32,
-        cheap_masks=True,
-        has_scalb=True,
-        has_logb=True,
-        permute_bytes=128,
-    )
+    target = Target(name, triple, cpu, features, 64, 32, permute_bytes=128)
+    return replace(target, cheap_masks=True, has_scalb=True, has_logb=True)
 
 
 def _neon(name: str, triple: str, cpu: str, features: str) -> Target:

@@ -82,9 +82,7 @@ class Function:
 class Unit:
     functions: dict[str, Function] = field(default_factory=dict)
     tables: list[Symbol] = field(default_factory=list)
-    shared: dict[str, int] = field(
-        default_factory=dict
-    )  # The names of dynamic shared memory, with alignments.
+    shared: dict[str, int] = field(default_factory=dict)  # The alignment of each dynamic shared array.
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from stridewise.emulator.arithmetic import round_up
 from stridewise.emulator.faults import Array, Fault, Kind
 from stridewise.emulator.machine.clocks import Clocks, agent_of
 from stridewise.emulator.machine.memory import units
@@ -21,7 +22,7 @@ class History:
     def __init__(self, size: int, race: Kind, describe: Callable[[int], str]) -> None:
         self._race, self._describe = race, describe
         self._cell = 16
-        self._writes, self._low_reads, self._high_reads = np.zeros((3, -(-size // 16)), np.int64)
+        self._writes, self._low_reads, self._high_reads = np.zeros((3, round_up(size, 16) // 16), np.int64)
 
     def cells(self, threads: Array, places: Array, width: int) -> tuple[Array, Array]:
         """The thread and the cell of each part of each access. Earlier results are no longer valid."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from stridewise.emulator.arithmetic import round_up
 from stridewise.emulator.faults import Array
 
 MEMBER_BITS = 16
@@ -27,7 +28,7 @@ class Launch:
 
     @property
     def padded_block(self) -> int:
-        return -(-self.block // self.warp) * self.warp
+        return round_up(self.block, self.warp)
 
 
 @dataclass(slots=True)

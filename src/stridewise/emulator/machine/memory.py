@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.emulator.arithmetic import round_up
 from stridewise.emulator.faults import Array, Kind, require
 from stridewise.emulator.machine.launch import Batch
 
@@ -69,19 +70,14 @@ class GlobalMemory:
         occupied = [region for region in regions if region.size]
         self._base = min((region.address for region in occupied), default=16) // 16 * 16
         end = max((region.address + region.size for region in occupied), default=16)
-        shape = (-((self._base - end) // 16) * 16,)
+        shape = (round_up(end - self._base, 16),)
         interface = {"version": 3, "typestr": "|u1", "shape": shape, "data": (self._base, False)}
         self._bytes = np.asarray(SimpleNamespace(__array_interface__=interface))
 
     def load(self, threads: Array, addresses: Array, width: int) -> Array:
         data, unwritten = self.peek(threads, addresses, width)
         if unwritten is not None:
-            require(
-                ~unwritten.max(axis=1),
-                threads,
-                Kind.UNWRITTEN,
-                lambda k: f"{width} bytes at {self.describe(addresses[k])}",
-            )
+            require(~unwritten.max(axis=1), threads, Kind.UNWRITTEN, self._accesses(addresses, width))
         return data
 
     def peek(self, threads: Array, addresses: Array, width: int) -> tuple[Array, Array | None]:
@@ -102,9 +98,7 @@ class GlobalMemory:
             allowed = np.zeros(len(addresses), bool)
             for region, inside in found:
                 allowed[inside] |= region.writeable
-            require(
-                allowed, threads, Kind.READ_ONLY, lambda k: f"{width} bytes at {self.describe(addresses[k])}"
-            )
+            require(allowed, threads, Kind.READ_ONLY, self._accesses(addresses, width))
         self._bytes.view(data.dtype)[units(addresses - self._base, width)] = data
         for region, inside in found:
             if region.written is not None:
@@ -141,14 +135,12 @@ class GlobalMemory:
             covered = np.zeros(len(addresses), bool)
             for _, inside in found:
                 covered[inside] = True
-            require(
-                covered,
-                threads,
-                Kind.OUT_OF_BOUNDS,
-                lambda k: f"{width} bytes at {self.describe(addresses[k])}",
-            )
+            require(covered, threads, Kind.OUT_OF_BOUNDS, self._accesses(addresses, width))
         check_alignment(threads, addresses, width, "global")
         return found
+
+    def _accesses(self, addresses: Array, width: int) -> Callable[[int], str]:
+        return lambda k: f"{width} bytes at {self.describe(addresses[k])}"
 
     def describe(self, address: int) -> str:
         def distance(region: Region) -> int:
@@ -170,7 +162,7 @@ class LocalMemory:
 
     def __init__(self, batch: Batch) -> None:
         self._window = range(batch.launch.local_bytes)
-        self.frames = np.full((batch.size, -(-len(self._window) // 16) * 16), POISON, np.uint8)
+        self.frames = np.full((batch.size, round_up(len(self._window), 16)), POISON, np.uint8)
 
     def load(self, threads: Array, addresses: Array, width: int) -> Array:
         check_window(threads, addresses, width, self._window, "local")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from stridewise.emulator.arithmetic import round_up
 from stridewise.emulator.faults import Array, Fault, Kind, require
 from stridewise.emulator.machine.clocks import Clocks, agent_of, run_starts, time_of
 from stridewise.emulator.machine.history import History
@@ -28,7 +29,7 @@ class SharedMemory:
     def __init__(self, batch: Batch, clocks: Clocks, statistics: Statistics) -> None:
         self._batch, self._clocks, self._statistics = batch, clocks, statistics
         self._window = batch.launch.shared
-        self.pitch = max(-(-len(self._window) // 16), 1) * 16
+        self.pitch = round_up(len(self._window) or 1, 16)
         self.bytes = np.full(batch.blocks * self.pitch, POISON, np.uint8)
         self._history = History(len(self.bytes), Kind.RACE, self._describe)
         self._loans = np.zeros(len(self.bytes) // 16, np.int16)  # Unfinished reads of each 16 bytes.

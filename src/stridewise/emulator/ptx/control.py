@@ -93,16 +93,15 @@ def _source_lanes(mode: str, lane: Array, offset: Array, limits: Array) -> tuple
     offset, segment = offset & 31, limits >> 8 & 31
     first = lane & segment
     bound = first | limits & 31 & ~segment
-    if mode == "up":
-        source = lane - offset
-    else:
-        source = (
-            lane + offset
-            if mode == "down"
-            else lane ^ offset
-            if mode == "bfly"
-            else first | offset & ~segment
-        )
+    match mode:
+        case "up":
+            source = lane - offset
+        case "down":
+            source = lane + offset
+        case "bfly":
+            source = lane ^ offset
+        case _:
+            source = first | offset & ~segment
     valid = source >= bound if mode == "up" else source <= bound
     return np.where(valid, source, lane), valid
 
@@ -143,9 +142,8 @@ def _vote(decoder: Decoder, mode: str, type_: str) -> None:
     def run(g: Group) -> None:
         warps = g.machine.warps
         warps.leaders(g.threads, masks(g))
-        write(
-            g, _VOTES[mode](warps.ballot(g.threads, vote(g)) & masks(g), warps.ballot(g.threads) & masks(g))
-        )
+        ayes, voters = warps.ballot(g.threads, vote(g)) & masks(g), warps.ballot(g.threads) & masks(g)
+        write(g, _VOTES[mode](ayes, voters))
 
     decoder.step(run)
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from stridewise.emulator.arithmetic import round_up
 from stridewise.emulator.faults import Array, EmulatorError, Kind
 from stridewise.emulator.machine.builder import Builder, Reader, once_each
 from stridewise.emulator.machine.core import Group, Machine
@@ -107,18 +108,17 @@ class Kernel:
 
     def shared(self, dynamic_bytes: int) -> range:
         """The addresses of a block's shared memory, in which the dynamic part comes last."""
-        start = _align(self._static_shared.stop, self._dynamic_alignment)
+        start = round_up(self._static_shared.stop, self._dynamic_alignment)
         if not self._static_shared:
             return range(start, start + dynamic_bytes)
-        return range(
-            self._static_shared.start, start + dynamic_bytes if dynamic_bytes else self._static_shared.stop
-        )
+        stop = start + dynamic_bytes if dynamic_bytes else self._static_shared.stop
+        return range(self._static_shared.start, stop)
 
     def is_private(self, variable: Variable) -> bool:
         """Whether it lives in local memory, as the parameters of calls do here."""
-        return variable.space == "local" or (
-            variable.space == "param" and variable not in self.entry.parameters
-        )
+        if variable.space == "param":
+            return variable not in self.entry.parameters
+        return variable.space == "local"
 
     def address(self, variable: Variable) -> Callable[[Machine], int]:
         if self.is_private(variable) or (variable.space == "shared" and variable.size):
@@ -126,24 +126,20 @@ class Kernel:
             return lambda machine: address
         if variable.space == "shared":
             self._dynamic_alignment = max(self._dynamic_alignment, variable.alignment)
-            return lambda machine: _align(self._static_shared.stop, self._dynamic_alignment)
+            return lambda machine: round_up(self._static_shared.stop, self._dynamic_alignment)
         return lambda machine: machine.launch.symbols[variable.name]
 
     def allocate(self, variable: Variable) -> int:
         if variable not in self._addresses:
             if variable.space == "shared":
                 used = self._static_shared
-                start = _align(used.stop, variable.alignment)
+                start = round_up(used.stop, variable.alignment)
                 self._static_shared = range(used.start if used else start, start + variable.size)
             else:
-                start = _align(self.local_bytes, variable.alignment)
+                start = round_up(self.local_bytes, variable.alignment)
                 self.local_bytes = start + variable.size
             self._addresses[variable] = start
         return self._addresses[variable]
-
-
-def _align(address: int, alignment: int) -> int:
-    return -(-address // alignment) * alignment
 
 
 class Decoder(Builder):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -59,11 +60,8 @@ def _move_tiles(decoder: Decoder, action: str, count: str, transpose: str, space
 
     if action == "ld":
         write = _writer(decoder, registers, tiles)
-        decoder.step(
-            lambda g: write(
-                g, fragments.from_rows(g.machine.shared.load(*rows(g), 16), tiles, bool(transpose))
-            )
-        )
+        from_rows = functools.partial(fragments.from_rows, tiles=tiles, transpose=bool(transpose))
+        decoder.step(lambda g: write(g, from_rows(g.machine.shared.load(*rows(g), 16))))
     else:
         read = _reader(decoder, registers, tiles, "b32")
         decoder.step(lambda g: g.machine.shared.store(*rows(g), fragments.to_rows(read(g), bool(transpose))))
@@ -75,11 +73,11 @@ def _warp_multiply(decoder: Decoder, type_: str) -> None:
     result, left, right, addend = decoder.operands
     a, b = _reader(decoder, left, 4, type_), _reader(decoder, right, 2, type_)
     c, write = _reader(decoder, addend, 4, "f32"), _writer(decoder, result, 4)
-    decoder.step(
-        lambda g: write(
-            g, fragments.multiply(fragments.assemble(a(g), 16), fragments.assemble(b(g), 8), c(g))
-        )
-    )
+
+    def run(g: Group) -> None:
+        write(g, fragments.multiply(fragments.assemble(a(g), 16), fragments.assemble(b(g), 8), c(g)))
+
+    decoder.step(run)
 
 
 def _immediate(text: str, *allowed: int) -> int:
@@ -125,9 +123,8 @@ def _warpgroup_multiply(decoder: Decoder, width: str, type_: str) -> None:
         (rows, a_places), (b_columns, b_places) = a(g), b(g)
         g.machine.warpgroups.claim(g.threads, accumulators, inputs)
         g.machine.warpgroups.start(g.threads, a_places + b_places)
-        write(
-            g, fragments.multiply(-rows if negate else rows, b_columns, np.where(keep(g)[:, None], d(g), 0))
-        )
+        addends = np.where(keep(g)[:, None], d(g), 0)
+        write(g, fragments.multiply(-rows if negate else rows, b_columns, addends))
 
     decoder.step(run, in_flight=accumulators + inputs)
 
