@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import stridewise as sw
 from stridewise import targets
@@ -120,6 +121,11 @@ class TestKernels:
         assert_exact(layer, data(8001)[1:].view(200, 40), b[0], bias, residual[0], target=target)
         assert_exact(lambda x, gate, up: (x @ gate).relu() * (x @ up), a[0], b[0], b[1], target=target)
 
+    def test_tma_spares_the_elements_after_a_ragged_row(self):
+        x, out = normal(8, 1024), torch.zeros(8, 1024, device="cuda")
+        jit(lambda x, out: out.copy_(x * 2), tma="always")(x[:, :1001], out[:, :1001])
+        assert torch.equal(out, F.pad(x[:, :1001] * 2, (0, 23)))
+
     def test_code_for_an_older_gpu(self):
         x = normal(40, 1000)
         assert_close(jit(lambda x: x.softmax(-1), target="sm_80")(x), x.softmax(-1))
@@ -187,6 +193,25 @@ class TestPytorch:
             x, weights = normal(rows, 64), list(model.parameters())
             found, expected = (torch.autograd.grad(f(x).sin().mean(), weights) for f in (fast, model))
             assert_close(found, expected)
+
+    @pytest.mark.parametrize("training", [False, True])
+    def test_ops_that_save_other_results_than_on_a_cpu(self, training):
+        layers = torch.nn.BatchNorm1d(32), torch.nn.RMSNorm(32), torch.nn.LogSigmoid()
+        model, x = torch.nn.Sequential(*layers).to("cuda").train(training), normal(50, 32).requires_grad_()
+        found, expected = (torch.autograd.grad(f(x).sin().sum(), x) for f in (backend(model), model))
+        assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+    def test_checkpointed_attention_and_dropout(self):
+        def block(x):
+            return F.dropout(F.scaled_dot_product_attention(x, x, x), 0.5)
+
+        def f(x, scale):
+            return checkpoint(lambda x, scale: block(x) * scale, x, scale, use_reentrant=False)
+
+        x, scale = normal(2, 4, 64, 32).requires_grad_(), torch.ones(2, 4, 64, 32, device="cuda")
+        result = torch.compile(f, backend="stridewise", fullgraph=True)(x, scale.requires_grad_())
+        result.sum().backward()
+        assert_close(scale.grad, result.detach())  # So the backward pass has drawn the same mask.
 
     @pytest.mark.parametrize("wrap", [jit, backend], ids=["jit", "backend"])
     def test_numbers_and_host_scalars(self, wrap):
