@@ -217,7 +217,7 @@ def _dynamic_specs(args):
 
 
 def _compiled(function, args, route, options):
-    if route == "jit":
+    if route == "jit" or not options["strict"]:  # What falls back may not be fit for a file.
         return sw.jit(function, **options)
     try:
         program = sw.compile(function, *(_dynamic_specs(args) if "dynamic" in route else args), **options)
