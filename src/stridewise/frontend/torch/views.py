@@ -190,6 +190,20 @@ def cat(site: Site, parts: Sequence[Tensor], dim: int) -> Node | None:
     return composites.concatenate(site.graph, nodes, axis_of(dim, len(site.shape))) if nodes else None
 
 
+@rule("roll")
+def roll(site: Site, x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Node:
+    """PyTorch's decomposition gathers. Two pieces are read by plain vectors."""
+    graph, node = site.graph, x.carried if dims else site.graph.reshape(x.carried, (math.prod(x.shape),))
+    for shift, dim in zip(shifts, dims or [0], strict=True) if x.ndim and 0 not in x.shape else ():
+        axis, parts = axis_of(dim, len(node.shape)), []
+        split = -shift % node.shape[axis]
+        for start, length in ((split, node.shape[axis] - split), (0, split)):
+            index = positions(shape := replaced(node.shape, axis, length))
+            parts.append(graph.view(node, shape, replaced(index, axis, index[axis] + start)))
+        node = composites.concatenate(graph, parts, axis)
+    return graph.reshape(node, x.shape)
+
+
 @rule("constant_pad_nd")
 def pad(site: Site, x: Tensor, widths: Sequence[int], value: Any) -> Node:
     """A negative width crops."""
