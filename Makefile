@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-long test-install conformance fuzz bench sweep test-gpu bench-gpu
+.PHONY: demo test lint test-long test-install conformance fuzz bench sweep stress test-gpu bench-gpu
 
 demo: .venv/has-stridewise
 	$(BIN)/python examples/demo.py
@@ -41,6 +41,9 @@ bench: .venv/has-bench
 
 sweep: .venv/has-bench
 	$(BIN)/python -m benchmarks.sweep
+
+stress: .venv/has-bench
+	$(BIN)/python -m benchmarks.stress
 
 # These two need an NVIDIA GPU and a CUDA build of PyTorch. compute-sanitizer comes with the CUDA toolkit.
 # The tests of CuPy run if it is installed.
