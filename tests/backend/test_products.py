@@ -164,6 +164,15 @@ def test_einsum(subscripts, shapes, is_product, dtype, optimize):
     assert ("matmul" in templates(function, *args, strict=True)) == is_product
 
 
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "float32"])
+@pytest.mark.parametrize("subscripts", ["ij,jk->i", "ij,lk->"])
+def test_an_optimised_einsum_sums_an_operand_in_its_own_type_first(subscripts, dtype):
+    x, w = data(20, 30), data(30, 5, dtype=dtype)
+    x[0, 0] = np.inf
+    assert_same(lambda x, w: np.einsum(subscripts, x, w, optimize=True), x, w, exact=True)
+    assert_same(lambda x, w: np.einsum(subscripts, x, w, optimize=True), data(20, 30), w, exact=True)
+
+
 def test_einsum_refuses_what_numpy_does():
     for subscripts in ("ij,jk", "ij,k", "ij,jk->z"):
         with pytest.raises(ValueError, match=r"einstein|operand"):
