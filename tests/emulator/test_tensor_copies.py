@@ -154,13 +154,13 @@ advance:
 def run_pipeline(body):
     x = aligned(np.arange(12 * 64, dtype=np.int32).reshape(12, 64))
     y = aligned(np.zeros_like(x))
-    statistics = launch(kernel(body), x, y, 3, 64, maps=encode(x, (4, 16)) + encode(y[:11, :61], (4, 16)))
+    statistics = launch(kernel(body), x, y, 3, 64, maps=encode(x, (4, 16)) + encode(y[:11, :57], (4, 16)))
     return x, y, statistics
 
 
-def test_a_pipeline_with_ragged_stores():
+def test_a_ragged_store_runs_on_to_a_multiple_of_16_bytes():
     x, y, statistics = run_pipeline(PIPELINE)
-    assert (y == np.pad(x[:11, :61] + 1, [(0, 1), (0, 3)])).all()
+    assert (y == np.pad(x[:11, :60] + 1, [(0, 1), (0, 4)])).all()
     assert (statistics.tensor_loads, statistics.tensor_stores) == (12, 12)
 
 

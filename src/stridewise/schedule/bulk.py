@@ -18,7 +18,7 @@ from stridewise.ir.layout import overlapping_axis
 from stridewise.schedule.operands import Parameter
 from stridewise.schedule.stages import Stage
 from stridewise.schedule.tree import BULK_ALIGNMENT, PIPELINE_DEPTH
-from stridewise.targets.tensor_map import broken_rules, refuse
+from stridewise.targets.tensor_map import MAX_REACHED, broken_rules, can_store, refuse
 
 MAX_BOX = 256
 _STEP_BYTES = 8 << 10  # Over all of a warp's operands.
@@ -98,7 +98,11 @@ def plan_bulk(
     if not chosen:  # Before the tile arithmetic, which divides by their bytes.
         return None, refused
     results = {n.target: n.value.dtype for n in group.nests if n.target and n.target.buffer in stored}
-    stores = {at: dtype for at, dtype in results.items() if not any(refusals(at, dtype, axes, False))}
+    stores = {
+        access: dtype
+        for access, dtype in results.items()
+        if not any(refusals(access, dtype, axes, False)) and can_store(axes[-1].extent * dtype.size)
+    }
     bulk = _steps(axes, bool(inner), chosen, stores)
     if bulk.shared_bytes > room:
         return None, refused | {access.buffer: "its rows don't fit in shared memory" for access in chosen}
@@ -125,6 +129,8 @@ def refusals(access: Access, dtype: DType, axes: list[Axis], masked: bool) -> It
         yield from broken_rules(dtype.bits, shape, strides, box, address=access.address.constant % 16)
         if overlapping_axis(shape, strides, dtype.size) is not None:
             yield "its elements overlap"
+        if any(extent > MAX_REACHED for extent in shape):
+            yield "it is too long for 32-bit coordinates"
 
 
 def _steps(

@@ -68,7 +68,7 @@ class TensorCopies:
             require(
                 coordinates >= 0, threads, Kind.OUT_OF_BOUNDS, "a stored box starts at a negative coordinate"
             )
-        for boxes in self._boxes(threads, maps, corner, sources):
+        for boxes in self._boxes(threads, maps, corner, sources, clipped_to=16):
             width = boxes.descriptor.width
             self._shared.check_async_access(boxes.chunk_threads, boxes.chunks)
             self._shared.check_readable(boxes.threads, boxes.places, width)
@@ -87,8 +87,9 @@ class TensorCopies:
         self.groups.check_exit("a bulk store may still be reading its shared memory")
 
     def _boxes(
-        self, threads: Array, maps: Array, corner: Sequence[Array], buffers: Array
+        self, threads: Array, maps: Array, corner: Sequence[Array], buffers: Array, clipped_to: int = 1
     ) -> Iterator[_Boxes]:
+        """A row of the tensor is taken to end at a multiple of `clipped_to` bytes."""
         check_alignment(threads, maps, 64, "tensor map")
         for address in np.unique(maps):
             chosen = np.flatnonzero(maps == address)
@@ -96,7 +97,9 @@ class TensorCopies:
             descriptor = self._descriptor(issuers[0], address, len(corner))
             width, count = descriptor.width, math.prod(descriptor.box)
             check_alignment(issuers, descriptor.address + starts[0] * width, 16, "the box's global")
-            addresses, inside = _global_elements(descriptor, starts)
+            columns, *others = descriptor.dims
+            columns += -columns * width % clipped_to // width
+            addresses, inside = _global_elements(descriptor._replace(dims=[columns, *others]), starts)
             chunk_threads = issuers.repeat(count * width // 16)
             chunks = self._shared_chunks(descriptor, issuers, buffers[chosen])
             places = (chunks[:, None] + np.arange(0, 16, width)).reshape(-1)

@@ -20,9 +20,9 @@ from stridewise.schedule.matmul.tree import Copying
 from stridewise.schedule.outline import Tiles, with_counts
 from stridewise.targets import Gpu
 from stridewise.targets.fragments import COLUMN, DEPTH, ELEMENT, PIECE, ROW
+from stridewise.targets.tensor_map import can_store
 
 _MAX_RIGHTS, _MAX_INPUTS, _MAX_OUTPUTS = 2, 1, 2
-_MAX_COORDINATE = 2**31 - 512  # TMA's are signed 32-bit numbers, and a tile may overhang.
 _STORE_COST = 4
 
 
@@ -109,7 +109,7 @@ class MatmulOutline(GpuOutline):
         return {operand.load.attr: operand for operand in chosen[:_MAX_INPUTS]}
 
     def _outputs(self) -> dict[Access, Operand]:
-        """Results that TMA can store, in rows that end with a whole piece."""
+        """Results that TMA can store."""
         stored = [
             self._terms.load(nest.value.dtype, nest.target, self._terms.true)
             for nest in self.group.nests
@@ -118,7 +118,7 @@ class MatmulOutline(GpuOutline):
         chosen = [
             operand
             for operand in self._whole(stored)
-            if operand.copying is Copying.BULK and [*operand.axes.values()][-1].extent % PIECE == 0
+            if operand.copying is Copying.BULK and can_store([*operand.axes.values()][-1].extent * ELEMENT)
         ]
         return {operand.load.attr: operand for operand in chosen[:_MAX_OUTPUTS]}
 
@@ -147,8 +147,6 @@ class MatmulOutline(GpuOutline):
             refusal = "; ".join(refusals(load.attr, load.dtype, spanned, False))
             if any(axis.extent == 1 for axis in spanned):
                 refusal = "it is a lone row or column"
-            elif not refusal and any(axis.extent > _MAX_COORDINATE for axis in spanned):
-                refusal = "it is too long for 32-bit coordinates"
             copying = copying if refusal else Copying.BULK
         return Operand(load, axes, copying, refusal)
 
