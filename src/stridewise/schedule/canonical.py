@@ -172,7 +172,8 @@ def _compile_cost(nest: Nest) -> int:
 
 
 def _worth_unrolling(group: Group) -> Iterator[Axis]:
-    """Best first: axes too short for vectors, those of short folds, and those that choose a piece."""
+    """Best first: axes too short for vectors, those of short folds, those that choose a piece, and those
+    that choose among interleaved channels."""
     nests = sorted((nest for nest in group.nests if len(nest.axes) > 1), key=lambda nest: -nest.size)
     for nest in nests:
         yield from reversed(nest.axes[len(without_tiny_tail(nest.axes)) :])
@@ -181,6 +182,10 @@ def _worth_unrolling(group: Group) -> Iterator[Axis]:
             yield from (axis for axis in nest.axes[1:] if axis in nest.folded)
         choices = {axis for term in nest.terms if term.op == "inside" for axis in axes_of(term.attr)}
         yield from (axis for axis in nest.axes[1:] if axis in choices)
+        for load in nest.loads if nest.kind is Kind.STORE else ():
+            strides, size = load.attr.address.terms, load.dtype.size
+            members = (axis for axis in nest.axes[:-1] if strides.get(axis) == size)
+            yield from (axis for axis in members if strides.get(nest.axes[-1]) == axis.extent * size)
 
 
 def _unroll(terms: Terms, nest: Nest, axis: Axis) -> list[Nest]:
