@@ -24,6 +24,8 @@ _OTHER_DELIBERATE = (
 )
 _DELIBERATE_NAMES = _PRODUCTS | frozenset(_OTHER_DELIBERATE.split())
 _DELIBERATE_PARTS = ("convolution", "conv_", "attention", "fft", "linalg_", "mkldnn", "_transformer_encoder")
+# AOTAutograd's wrappers, and which argument is the op. On a GPU, checkpointed attention counts as random.
+_WRAPPERS = {"with_effects": 1, "graphsafe_run_with_rng_state": 0}
 
 
 @functools.cache
@@ -104,7 +106,7 @@ def call(
     bound = ", ".join(f"c{number}" for number in range(len(constants)))
     function = _evaluate(f"lambda {bound}: lambda {', '.join(operands.values())}: ({body})")(*constants)
     name = str(target) if isinstance(target, OpOverload) else getattr(target, "__name__", repr(target))
-    deliberate |= is_deliberate(args[1] if name == "with_effects" else target)
+    deliberate |= is_deliberate(args[_WRAPPERS[name]] if name in _WRAPPERS else target)
     callee = TorchCallee(
         name, function, deliberate, why, call=(target, args, kwargs, results), operands=[*operands]
     )
