@@ -277,7 +277,7 @@ def extreme_number(graph: Graph, combiner: str, x: Node, axes: Axes, mask: Node 
 def extreme_position(graph: Graph, combiner: str, x: Node, axes: Axes) -> Node:
     """Where the first `min` or `max` is, counting over `axes` in C order. A NaN beats every number."""
     extents = [x.shape[axis] for axis in axes]
-    if len(axes) == len(x.shape) and is_static(x.shape) and x.size >= _LONG_SEARCH and x.shape[0] >= 256:
+    if len(axes) == len(x.shape) and is_static(x.shape) and x.size >= _LONG_SEARCH:
         return _extreme_position_by_blocks(graph, combiner, x)
     values = Term(graph, widen(graph, x))
     best = keep_axes(graph, graph.reduce(combiner, values.node, axes), x.shape, axes)
@@ -294,8 +294,10 @@ def _extreme_position_by_blocks(graph: Graph, combiner: str, x: Node) -> Node:
     """One pass finds the best block of the first axis, so that only that block is read again. Blocks
     overlap a little, which lets them all have one length."""
     length, *rest = x.shape
-    count = min(max(math.isqrt(length) // 2, 16), _SEARCH_BLOCKS)
-    step = (length - 1) // count
+    if length == 1:
+        return extreme_position(graph, combiner, graph.reshape(x, tuple(rest)), tuple(range(len(rest))))
+    count = min(max(math.isqrt(length) // 2, 16), _SEARCH_BLOCKS) if length >= 256 else length
+    step = max((length - 1) // count, 1)
     shape = (length - (count - 1) * step, *rest)
     number, row, *others = positions((count, *shape))
     blocks = graph.view(x, (count, *shape), [number * step + row, *others])
