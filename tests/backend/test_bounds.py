@@ -6,7 +6,7 @@ import mmap
 import numpy as np
 import pytest
 from backend.workloads import WORKLOADS
-from harness import assert_equal
+from harness import assert_equal, target_options
 
 import stridewise as sw
 from stridewise import targets
@@ -51,6 +51,33 @@ def test_stores_stay_inside_and_skip_the_gaps(step, dtype, target):
             memory = fenced(np.zeros((count - 1) * abs(step) + 1, dtype), at_end)
             copy(memory[::step], np.ones(count, dtype))
             assert memory.sum(dtype=float) == memory[::step].sum(dtype=float) == 2 * count
+
+
+def rolled_in_threes(x):
+    return np.roll(x, 1, -1).reshape(len(x), -1, 3).sum(-1), np.roll(x, -1, -1).reshape(len(x), -1, 3).sum(-1)
+
+
+def beside_its_halves(x):
+    halves = x.view("i2")
+    return x + halves[:, ::2] - halves[:, 1::2]
+
+
+def masked_and_whole(x):
+    return x - (np.pad(x[:, 5:], ((0, 0), (5, 0))) + x).sum(-1, keepdims=True)
+
+
+def in_two_types(x):
+    low = x.view("i2")[:, ::2]
+    return x + low - (low + x).sum(-1, keepdims=True) * low
+
+
+@pytest.mark.parametrize("target", [*TARGETS, "sm_80"])
+@pytest.mark.parametrize("function", [rolled_in_threes, beside_its_halves, masked_and_whole, in_two_types])
+def test_a_load_that_is_masked_or_of_another_size_stands_in_for_no_other(function, target):
+    values = np.random.default_rng(0).integers(0, 1 << 20, (5, 99), "i4")
+    compiled = sw.jit(function, strict=True, **target_options(target))
+    for at_end in (False, True):
+        assert_equal(compiled(fenced(values, at_end)), function(values))
 
 
 def test_a_bad_index_reads_nothing():

@@ -16,7 +16,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from stridewise.fusion.nest import Access, Buffer, Kind, Nest, stride_of, volume
+from stridewise.fusion.nest import Access, Buffer, Kind, Nest, is_masked, stride_of, volume
 from stridewise.ir import sizes
 from stridewise.ir.graph import Node, reachable
 from stridewise.ir.index import Axis
@@ -170,7 +170,8 @@ class Assembler:
         translator = self.task.translator(outline.loops(stage), lane)
         translator.redirected = self.handed_over
         loads = stage.loads
-        translator.find_runs((load.attr, load.dtype) for load in loads if load.attr not in self.handed_over)
+        whole = [load for load in loads if not is_masked(load)]  # Only these can stand in for others.
+        translator.find_runs((load.attr, load.dtype) for load in whole if load.attr not in self.handed_over)
         body: list[Statement] = []
         results: dict[Axis | None, list[Result]] = {}  # By the loop that they follow.
         for nest in stage.nests:
@@ -186,7 +187,7 @@ class Assembler:
                 body.append(fold := self._fold(stage, nest, value, scope))
                 value, scope = fold.result, None if fold.running else scope
             results.setdefault(scope, []).extend(self._results(stage, nest, value))
-        for load in loads:
+        for load in whole:
             results.setdefault(None, []).extend(self._carry(load.attr, translator.get(load)))
         if self.waiting and outline.bulk and any(load.attr in outline.bulk.loads for load in loads):
             ordinary = [translator.get(load) for load in loads if load.attr not in self.handed_over]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Collection
 
 from stridewise.fusion.groups import Group
@@ -110,13 +111,14 @@ class GpuOutline(Outline):
                 self.carried[access] = row_of
 
     def _reread(self) -> dict[Access, Row]:
-        """The rows that more than one stage loads."""
+        """The rows that more than one stage loads, always as the same type."""
         found: dict[Access, Row] = {}
         first: dict[Access, Stage] = {}
+        types = Counter(access for access, _ in {(load.attr, load.dtype) for load in self.group.inputs})
         for stage, nest in self.nests():
             for load in nest.loads:
                 whole = set(load.attr.address.terms) == set(nest.axes) and not is_masked(load)
-                is_row = whole and stage.inner and not self.group.stores(load.attr.buffer)
+                is_row = whole and stage.inner and types[load.attr] == 1
                 if is_row and first.setdefault(load.attr, stage) is not stage:
                     found[load.attr] = [axis for axis in nest.axes if axis in stage.inner], load.dtype
         return found

@@ -131,10 +131,11 @@ class Translator:
         self.done: dict[Node, Node] = {}
         self.redirected: dict[Access, Node | Access] = {}  # What to use in place of a load.
         self.walks: dict[Access, Walk] = {}
-        self._runs: dict[Access, tuple[Access, int]] = {}
+        self._runs: dict[tuple[Access, int], tuple[Access, int]] = {}  # By access and element size.
 
     def find_runs(self, accesses: Iterable[tuple[Access, DType]]) -> None:
-        """Find the accesses, all loads or all stores, whose lanes interleave."""
+        """Find the accesses, all loads or all stores, whose lanes interleave. None may be masked, since
+        each touches all that lies between the first and the last of its run."""
         families: dict[tuple[Access, int, int], list[Access]] = {}
         for access, dtype in accesses:
             address, stride = access.address, self._stride(access.address)
@@ -150,7 +151,7 @@ class Translator:
                 members = [access for access in pending if access.address.constant < first + run * size]
                 if run <= _MAX_SPARSE_RUN or 2 * len(members) >= run:
                     used = (members[-1].address.constant - first) // size + 1
-                    self._runs |= dict.fromkeys(members, (pending[0], used))
+                    self._runs |= {(member, size): (pending[0], used) for member in members}
                 pending = pending[len(members) :]
 
     def translate(self, terms: Iterable[Node]) -> None:
@@ -197,8 +198,8 @@ class Translator:
         step = operands.integer(0)
         if self._is_indexed(address):
             walk = Walk.INDEXED
-        elif access in self._runs and mask is operands.true:
-            walk, (first, used) = Walk.INTERLEAVED, self._runs[access]
+        elif (access, dtype.size) in self._runs and mask is operands.true:
+            walk, (first, used) = Walk.INTERLEAVED, self._runs[access, dtype.size]
         else:
             simple = {0: Walk.FIXED, dtype.size: Walk.FORWARD, -dtype.size: Walk.BACKWARD}
             walk = simple.get(stride, Walk.STRIDED)
