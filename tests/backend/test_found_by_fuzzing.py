@@ -29,3 +29,13 @@ def test_a_bound_that_division_decides():
         return np.concatenate([np.roll(x, 8, 2), y], 1).reshape(-1, 8).ravel()[:70] + 1
 
     assert_same(function, data(3, 1, 8), data(3, 12, 8), exact=True)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_80"])
+@pytest.mark.parametrize("count", [4, 37])
+def test_a_scatter_whose_index_does_not_move_keeps_the_last_value(count, target):
+    def function(x, y, index, values):
+        x[index % 1] = values[0]
+        y[np.broadcast_to(index[:3, None], (3, count))] = values
+
+    assert_same(function, data(2), data(9), data(count), data(3, count) + 10, exact=True, target=target)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stridewise.fusion.groups import Group
-from stridewise.fusion.nest import Access, Kind, Nest
-from stridewise.ir.graph import Node
+from stridewise.fusion.nest import Access, Kind, Nest, axes_of, index_of, lookups
+from stridewise.ir.graph import Node, reachable
 from stridewise.ir.index import Axis
 
 
@@ -42,7 +43,8 @@ class Stage:
         """The inner axis for vectors to run along, unless each of its steps needs the one before."""
         first = self.nests[0]
         axes = [axis for axis in first.axes if axis in self.inner]
-        in_order = self.scans or (first.kind is Kind.SCATTER and first.combiner)
+        clashes = first.kind is Kind.SCATTER and (first.combiner or not _moves_along(first, axes[-1:]))
+        in_order = self.scans or clashes
         return None if not axes or (in_order and axes[-1] in self.sequential) else axes[-1]
 
 
@@ -73,3 +75,10 @@ def assign_stages(group: Group) -> list[Stage]:
     for nest in writes:
         place(nest, last)
     return stages
+
+
+def _moves_along(nest: Nest, axes: Sequence[Axis]) -> bool:
+    """Whether the address that a nest stores to depends on any of the axes. Lanes can't share one."""
+    assert nest.target
+    indices = [nest.target.address, *filter(None, map(index_of, reachable(lookups(nest.target.address))))]
+    return any(axis in axes for index in indices for axis in axes_of(index))
