@@ -32,14 +32,14 @@ _use_count = torch._C._storage_Use_Count
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
     ("madvise", ctypes.CDLL(None))
 )
-_Storages = list[tuple[int, int, torch.UntypedStorage]]  # With size and address, by age.
+_Kept = tuple[int, int, Any]  # A storage, after its size and address.
 
 
 class StoragePool:
     """Remembers the storages of the latest large results, and reuses one once nothing else refers to it."""
 
     def __init__(self) -> None:
-        self._storages: _Storages = []
+        self._storages: list[_Kept] = []  # By age.
         self._limit = pool.limit()
 
     @property
@@ -53,7 +53,7 @@ class StoragePool:
         storages, self._storages = self._storages, []
         try:
             for position in reversed(range(len(storages))):
-                if storages[position][0] == size and self._is_free(*storages[position]):
+                if storages[position][0] == size and self._is_free(storages[position]):
                     storages.append(storages.pop(position))
                     return _over(storages[-1][2], shape, strides, dtype)
             return self._remember(storages, _empty(shape, strides, dtype), size)
@@ -61,13 +61,14 @@ class StoragePool:
             self._storages = storages
 
     @staticmethod
-    def _is_free(size: int, address: int, storage: torch.UntypedStorage) -> bool:
+    def _is_free(kept: _Kept) -> bool:
         """No tensor uses it, nobody holds the storage object, and it is still the memory that we made."""
-        if _use_count(storage._cdata) > 1 or sys.getrefcount(storage) > _POOL_REFERENCES:
+        if _use_count(kept[-1]._cdata) > 1 or _references(kept) > _POOL_REFERENCES:
             return False
-        return storage.data_ptr() == address and storage.nbytes() == size and storage.resizable()
+        size, address, storage = kept
+        return bool(storage.data_ptr() == address and storage.nbytes() == size and storage.resizable())
 
-    def _remember(self, storages: _Storages, tensor: Any, size: int) -> Any:
+    def _remember(self, storages: list[_Kept], tensor: Any, size: int) -> Any:
         room = min(max(_ALWAYS_KEPT, 3 * size), self._limit) - size
         while sum(each for each, _, _ in storages) > room:
             del storages[0]
@@ -78,12 +79,12 @@ class StoragePool:
         return tensor
 
 
-def _count_references(storage: object) -> int:
-    return sys.getrefcount(storage)
+def _references(kept: _Kept) -> int:
+    """Counted inside the tuple, since what an argument or a variable adds depends on Python's version."""
+    return sys.getrefcount(kept[-1])
 
 
-# What `_is_free` counts for an object that only the pool holds; it depends on the interpreter.
-_POOL_REFERENCES = _count_references(*[object()])
+_POOL_REFERENCES = _references((0, 0, object()))
 
 
 def _over(storage: torch.UntypedStorage, shape: Shape, strides: Shape, dtype: torch.dtype) -> Any:
