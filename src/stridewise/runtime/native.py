@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import sysconfig
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from stridewise.codegen import machine
 from stridewise.codegen.emitter import emit
+from stridewise.errors import StridewiseError
 from stridewise.exclusive import exclusive
 from stridewise.ir.kernel import Function
 from stridewise.runtime import disk, entry, pool, threads
@@ -99,6 +101,10 @@ def _functions() -> list[Function]:
 
 class Runtime(EntryPoints):
     def __init__(self) -> None:
+        if sysconfig.get_config_var("Py_GIL_DISABLED"):  # Its objects are laid out otherwise.
+            raise StridewiseError(
+                "expected a standard build of Python, found a free-threaded one. Install one with the GIL."
+            )
         self.threads, self.borrowed_threads = threads.thread_count(), threads.thread_count(borrowed=True)
         self.pool_state = np.zeros(pool.STATE_WORDS, np.int64)
         self.pool_state[pool.LIMIT] = pool.limit()
