@@ -389,6 +389,36 @@ class TestCudaTensors:
         assert calls_of(round_trip, self.ROWS) == ["aten._to_copy.default", "upload"]
         assert calls_of(lambda x, y: (-x, -y), self.ROWS, ((4,), "cpu")) == ["aten.neg.default"]
 
+    def test_log_sigmoid_saves_nothing(self):
+        assert calls_of(lambda x: self.aten.log_sigmoid_forward(x), self.ROWS) == []
+
+    def test_a_batch_norm_saves_its_statistics(self, api, monkeypatch):
+        def f(x, mean, variance):
+            return self.aten._native_batch_norm_legit_no_training(x, None, None, mean, variance, 0.1, 0.5)
+
+        module, fake = graph_of(f, self.ROWS, *[((16,), "cuda:0")] * 2)
+        graph = compiled.compile_aten(module, Options(strict=True))
+        fakes.pretend_cuda(api.gpu, monkeypatch)
+        args = [fakes.empty_on(api.gpu, x.shape, x.stride(), x.dtype).uniform_() for x in fake]
+        found = graph(list(args))
+        api.gpu.synchronize()
+        torch.testing.assert_close(found, (f(*args)[0], args[1], (args[2] + 0.5).rsqrt()))
+
+    def test_checkpointed_attention_is_no_fallback(self):
+        """The partitioner wraps it like this, with a generator as a new input and no fake result."""
+        attention = self.aten._scaled_dot_product_efficient_attention.default
+        module, inputs = graph_of(
+            lambda x: attention(x, x, x, None, True)[0].neg(), ((1, 2, 32, 8), "cuda:0")
+        )
+        (node,) = module.graph.find_nodes(op="call_function", target=attention)
+        with module.graph.inserting_before(node):
+            generator = module.graph.placeholder("fwd_rng_state_0")
+        generator.meta["val"] = torch.Generator()
+        node.target, node.meta = torch._prims.rng_prims.graphsafe_run_with_rng_state, {}
+        node.args, node.kwargs = (attention, *node.args), {"rng_state": generator}
+        calls = [node.attr for node in import_graph(module, [*inputs, torch.Generator()]).graph.effects]
+        assert calls[0].name == "graphsafe_run_with_rng_state" and all(call.deliberate for call in calls)
+
     def test_dropout_draws_its_seed_on_the_device(self, monkeypatch):
         devices = []
         monkeypatch.setattr(

@@ -80,6 +80,21 @@ def test_pipelines_handle_ragged_tiles(shapes, dtype):
     assert_same(add, a, b, target="sm_90a+tma", exact=True)
 
 
+@pytest.mark.parametrize("columns", [1000, 1001])
+def test_a_store_spares_the_elements_after_a_ragged_row(columns):
+    def fill(a, b):
+        b[:, :columns] = a[:, :columns] * 2
+
+    a, b = np.ones((8, 1024), np.float32), np.zeros((8, 1024), np.float32)
+    assert ("bulk_group" in compiled(a, b, fill).source("asm")) == (columns == 1000)
+    assert_same(fill, a, b, target="sm_90a+tma", exact=True)
+
+
+def test_coordinates_are_signed_32_bit_numbers():
+    program = compiled(spec(3 << 30, dtype="int8"), spec(3 << 30, dtype="int8"))
+    assert chosen(program) == "" and "32-bit coordinates" in program.explain()
+
+
 def test_rows_are_pipelined_too():
     def norm(a, b):
         return (a - a.mean(-1, keepdims=True)) * b
