@@ -33,9 +33,8 @@ def export(name: str, trace: Trace, outputs: Sequence[TensorSpec] | None) -> str
         if slot not in trace.layouts:
             inputs.append(numbers.named(variable))
         elif dtypes.from_numpy(dtype := trace.layouts[slot].dtype):
-            inputs.append(
-                Given(label, layout_of(trace.layouts[slot]), None if type(example) is Blank else example)
-            )
+            elements = None if type(example) is Blank else example
+            inputs.append(Given(label, layout_of(trace.layouts[slot]), elements))
         else:
             raise StridewiseError(f"{label}: expected real numbers or booleans for MLIR, found {dtype}")
     try:

@@ -33,9 +33,8 @@ class Extents:
         for x, shape in zip(arguments, logical, strict=True):
             for axis, extent in enumerate(shape):
                 if not is_static(extent) and repr(extent) not in block.sizes:
-                    self.extra.append(
-                        self._bind(extent, block.fresh("n"), f"broadcast axis {axis} of {x.name}")
-                    )
+                    where = f"broadcast axis {axis} of {x.name}"
+                    self.extra.append(self._bind(extent, block.fresh("n"), where))
         for name in block.sizes.values():
             self._assert(name, ">", block.constant(0), f"expected {name} > 0")
         self.assert_guards()

@@ -40,9 +40,8 @@ class Numbers:
         self._known |= script.numbers | {name: symbols.size({(name,): 1}) for name in symbols.slots}
         for variable, formula in script.formulas.items():
             if isinstance(formula.example, (bool, np.bool_)):
-                graph.check(
-                    graph.apply("eq", self.named(variable), self.constant(formula.example)), _SIZE_CHANGED
-                )
+                is_as_traced = graph.apply("eq", self.named(variable), self.constant(formula.example))
+                graph.check(is_as_traced, _SIZE_CHANGED)
 
     def constant(self, number: Any) -> Node:
         return self._graph.constant(number, _dtype(number))

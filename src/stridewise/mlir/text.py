@@ -73,9 +73,8 @@ class Block:
 
     def __init__(self, parent: Block | None = None, functions: dict[str, str] | None = None) -> None:
         self.lines: list[str] = []
-        self.functions: dict[str, str] = (
-            parent.functions if parent else {} if functions is None else functions
-        )
+        shared = parent.functions if parent else functions
+        self.functions: dict[str, str] = {} if shared is None else shared  # The module's, by name.
         self.sizes: dict[str, str] = parent.sizes if parent else {}  # The index that holds each symbol.
         self._scopes: list[Block] = [*parent._scopes, self] if parent else [self]
         self._suffixes: dict[str, int] = {}  # For each name, the last suffix that told another from it.

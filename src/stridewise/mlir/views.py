@@ -69,9 +69,8 @@ def steps(shape: Shape, index: Sequence[Index]) -> Steps | None:
         if not (run := next(filter(None, (_run(order, shape, index) for order in orders)), None)):
             return None
         runs.append(run)
-    if (order := [axis for run in runs for axis in run.axes]) != sorted(
-        order
-    ):  # One transpose can do it all.
+    order = [axis for run in runs for axis in run.axes]
+    if order != sorted(order):  # One transpose can do it all.
         runs.sort(key=lambda run: [position.number for position in run.positions])
     return Steps(runs)
 
