@@ -341,5 +341,5 @@ def test_a_new_size_gives_the_same_structure():
 
 def test_supported_names_are_numpys():
     names = set(supported_names())
-    assert {"np.exp", "np.pad", "np.linalg.norm", "ndarray.argmax", "ufunc.at"} <= names
-    assert not {"np.matmul", "np.sort"} & names
+    assert {"np.exp", "np.matmul", "np.pad", "np.linalg.norm", "ndarray.argmax", "ufunc.at"} <= names
+    assert not {"np.inner", "np.sort"} & names

@@ -176,6 +176,11 @@ def scale_by_power_of_two(x: Term, exponent: Term) -> Term:
     return x.apply("ldexp", exponent)
 
 
+def round_decimals(x: Term, decimals: int) -> Term:
+    scale = 10.0 ** abs(decimals)
+    return (x * scale).apply("rint") / scale if decimals >= 0 else (x / scale).apply("rint") * scale
+
+
 def spacing(graph: Graph, node: Node) -> Node:
     """The step to the next float away from zero; for float16, to the next one up."""
     x = Term(graph, node)

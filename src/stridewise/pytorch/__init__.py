@@ -1,1 +1,8 @@
-"""Running PyTorch programs: the `torch.compile` backend, and the callable that it makes of each graph."""
+"""Running PyTorch programs.
+
+backend, aliasing     `torch.compile`'s backend, and its guard against overlapping inputs
+jit, tracing          `jit` on tensors
+compiled              the callable that both make of each ATen graph
+subject, observed     its names in the user's terms, and how it is watched
+hosting               tensors as the arrays of a program that was traced earlier
+"""

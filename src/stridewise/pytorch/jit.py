@@ -56,9 +56,8 @@ class _Function(torch.nn.Module):
             mock.patch.object(fx._symbolic_trace, "_is_fx_tracing_flag", False),
             _compiling(False),  # The function takes the branches that it takes plainly.
             fx.traceback.preserve_node_meta(),
-            torch.autograd.set_detect_anomaly(
-                True, check_nan=False
-            ),  # Gives backward ops the forward's lines.
+            # This gives backward ops the forward's lines.
+            torch.autograd.set_detect_anomaly(True, check_nan=False),
             TorchTracing(lambda k, _: tensors[k]) as library,
         ):
             self.trace(library)
@@ -118,7 +117,7 @@ def _compile_call(
 ) -> TracedCompilation:
     traced, library = _trace_on_fakes(trace)
     tensors = [given.example for given in traced.script.inputs]
-    subject = Subject(name_of(function), [given.label for given in traced.script.inputs])
+    subject = Subject(name_of(function), traced.script.labels)
     graphs: list[tuple[fx.GraphModule, CompiledGraph]] = []
 
     def compiler(module: fx.GraphModule, _: Any) -> CompiledGraph:

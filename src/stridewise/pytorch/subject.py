@@ -49,14 +49,13 @@ class Subject(NamedTuple):
 
 def sources_of(module: fx.GraphModule) -> list[int | str]:
     """For each input of an ATen graph, which of the subject's values it is, or else what to call it."""
-    return [
-        description.idx
-        if isinstance(description := node.meta.get("desc"), PlainAOTInput)
-        else "a gradient"
-        if node.name.startswith("tangents")
-        else "a saved tensor"
-        for node in module.graph.find_nodes(op="placeholder")
-    ]
+
+    def source(node: fx.Node) -> int | str:
+        if isinstance(description := node.meta.get("desc"), PlainAOTInput):
+            return description.idx
+        return "a gradient" if node.name.startswith("tangents") else "a saved tensor"
+
+    return list(map(source, module.graph.find_nodes(op="placeholder")))
 
 
 def _frame_name(context: TracingContext) -> str:

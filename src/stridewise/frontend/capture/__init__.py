@@ -7,4 +7,5 @@ objects, proxies        the user's objects and classes
 stand_ins, purity       Python's own functions and types
 inline, library         the array library's side
 script                  the guards and arithmetic that run before the kernels on every call
+trees                   nested tuples, lists and dicts
 """

@@ -35,10 +35,11 @@ _SPELLINGS: dict[Any, str] = {
     operator.neg: "-{}",
 }
 _ON_SIZES: dict[Any, Callable[..., Any]] = {
-    **{getattr(operator, name): getattr(operator, name) for name in "add sub mul floordiv mod neg".split()},  # noqa: SIM905
     **{
-        function: function for function in (abs, min, max, operator.lt, operator.le, operator.gt, operator.ge)
+        f: f
+        for f in (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg)
     },
+    **{f: f for f in (abs, min, max, operator.lt, operator.le, operator.gt, operator.ge)},
     **dict.fromkeys((int, np.int64, operator.pos, math.floor, math.ceil, math.trunc), lambda n: n),
     operator.eq: sizes.equal,
     operator.ne: lambda a, b: not sizes.equal(a, b),
@@ -82,6 +83,10 @@ class Script:
         twin = Script()
         vars(twin).update({name: part.copy() for name, part in vars(self).items()})
         return twin
+
+    @property
+    def labels(self) -> list[str]:
+        return [given.label for given in self.inputs]
 
     def constant(self, value: Any) -> str:
         """The name by which the script knows an object."""

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from types import CodeType, FrameType, FunctionType
 from typing import Any, cast
@@ -108,11 +109,7 @@ def _parameter_names(function: Any) -> tuple[str, ...]:
 
 def _frames(error: BaseException) -> list[tuple[FrameType, int]]:
     """The frames that an exception passed through, innermost first."""
-    frames, step = [], error.__traceback__
-    while step:
-        frames.append((step.tb_frame, step.tb_lineno))
-        step = step.tb_next
-    return frames[::-1]
+    return list(traceback.walk_tb(error.__traceback__))[::-1]
 
 
 def _is_users(frame: FrameType) -> bool:

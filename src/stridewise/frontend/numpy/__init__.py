@@ -2,11 +2,12 @@
 
 tracer, selection, numbers,     what traced code holds in place of arrays, `x[mask]`, numbers
 choices                         and `max(a, b)`
-storage, geometry, dynamic      the memory behind them, and NumPy's rules for shapes and strides
+storage, inputs, overlap        the memory behind them, and NumPy's order of copying within it
+geometry, dynamic               NumPy's rules for shapes and strides
 trace, operands                 the state of a trace, the table of rules, and argument conversion
 ufuncs, reductions, views,      the rules
 creation, indexing, products,
-helpers
+einsum, helpers, layers
 library_calls, calls, probing   everything that has no rule
 stand_ins                       what `np.<name>` means inside a trace
 blanks, cupy                    the same tracer, for arguments with no data, and for CuPy's arrays
@@ -153,8 +154,7 @@ def supported_names() -> list[str]:
     """The NumPy functions and array methods that compile to kernels, in their usual uses."""
     owners = {"np": np, "np.linalg": np.linalg, "np.lib.stride_tricks": np.lib.stride_tricks}
     owners |= {"ndarray": np.ndarray, "ufunc": np.ufunc}  # type: ignore[dict-item]
-    library = (np.matmul, np.dot, np.ndarray.dot, np.linalg.matmul)
-    ruled = {id(function) for function in RULES if function not in library}
+    ruled = set(map(id, RULES))
     return sorted(
         f"{prefix}.{name}"
         for prefix, owner in owners.items()

@@ -189,11 +189,7 @@ def _converted(trace: Trace, x: Array, dtype: NumpyDType, letter: str) -> Array:
 
 
 def _lies_in(x: Array, letter: str) -> bool:
-    return (
-        {"C": x.flags.c_contiguous, "F": x.flags.f_contiguous, "A": x.flags.forc}[letter]
-        if letter != "K"
-        else True
-    )
+    return letter == "K" or bool(x.flags["forc" if letter == "A" else letter])
 
 
 @rule(np.array, maker=True)

@@ -22,8 +22,15 @@ from stridewise.frontend.capture.script import example_of, is_number
 from stridewise.frontend.capture.trees import leaves
 from stridewise.frontend.numpy import NumpyTracing
 from stridewise.frontend.numpy.calls import Dialect, assigned, view_at
-from stridewise.frontend.numpy.geometry import NumpyArray, NumpyDType, Order, significant_strides
-from stridewise.frontend.numpy.storage import Input, Inputs
+from stridewise.frontend.numpy.geometry import (
+    NumpyArray,
+    NumpyDType,
+    Order,
+    byte_bounds,
+    significant_strides,
+    zeros_as,
+)
+from stridewise.frontend.numpy.inputs import Input, Inputs
 from stridewise.frontend.numpy.trace import MAKERS, names
 from stridewise.frontend.numpy.tracer import Array, Scalar
 from stridewise.frontend.products import Products
@@ -203,15 +210,8 @@ def _phantom(array: Any) -> NumpyArray:
     return phantom
 
 
-def _bounds(array: Any) -> tuple[int, int]:
-    """Where an array's bytes begin and end, from its first element."""
-    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True) if n]
-    return sum(min(x, 0) for x in reaches), sum(max(x, 0) for x in reaches) + array.dtype.itemsize
-
-
 def _download(array: Any) -> NumpyArray:
-    low, high = _bounds(array)
-    copy = np.ndarray(array.shape, array.dtype, np.empty(high - low, np.uint8), -low, array.strides)
+    copy = zeros_as(Alias(array.dtype, array.shape, array.strides, 0, True))
     copy[...] = array.get()
     return copy
 
@@ -226,7 +226,7 @@ def _relaid(array: Any, strides: tuple[int, ...]) -> Any:
     cupy, alias = _cupy(), Alias(array.dtype, array.shape, strides, 0, True)
     if significant_strides(array) == significant_strides(alias):
         return array
-    low, high = _bounds(alias)
+    low, high = byte_bounds(alias)
     copy = cupy.ndarray(array.shape, array.dtype, cupy.cuda.alloc(high - low) + -low, strides)
     copy[...] = array
     return copy

@@ -20,12 +20,13 @@ from stridewise.frontend.capture.script import Symbol, example_of, with_sizes
 from stridewise.frontend.composites import Term
 from stridewise.frontend.numpy import dynamic, geometry
 from stridewise.frontend.numpy.geometry import Order, Unsupported, element_type
+from stridewise.frontend.numpy.inputs import Input
 from stridewise.frontend.numpy.numbers import WEAK, PythonNumber, is_number, number_node
 from stridewise.frontend.numpy.operands import asarray, deliver, destination, fitted, node_of, operand, stored
 from stridewise.frontend.numpy.overlap import require_copy_first
 from stridewise.frontend.numpy.reductions import combiner_of
 from stridewise.frontend.numpy.selection import DATA_DEPENDENT_SHAPE, Mask, Selection, as_mask
-from stridewise.frontend.numpy.storage import Input, Lookup
+from stridewise.frontend.numpy.storage import Lookup
 from stridewise.frontend.numpy.trace import Trace, rule
 from stridewise.frontend.numpy.tracer import Array, Scalar, Tracer
 from stridewise.frontend.numpy.ufuncs import loop_types

@@ -12,7 +12,7 @@ import numpy as np
 
 from stridewise.errors import Untraceable
 from stridewise.frontend.numpy.geometry import is_dynamic
-from stridewise.frontend.numpy.storage import Input
+from stridewise.frontend.numpy.inputs import Input
 from stridewise.frontend.numpy.tracer import Array
 from stridewise.ir.graph import Alias
 

@@ -21,7 +21,6 @@ from stridewise.ir.dtypes import BOOL, F16, F32, DType
 from stridewise.ir.graph import Failure, Node
 
 _ABSENT: Any = object()
-_COUNTS_IN_PYTHON = not hasattr(np.count_nonzero(()), "dtype")  # Until NumPy 2.3.
 _COMBINERS: dict[Any, str] = {np.add: "add", np.multiply: "mul"}
 _COMBINERS |= {np.minimum: "min", np.maximum: "max", np.fmin: "min", np.fmax: "max"}
 _BOOLEAN_COMBINERS: dict[Any, str] = {
@@ -145,9 +144,7 @@ for _names, _style, _ufunc in (
 
 @rule(np.count_nonzero)
 def count_nonzero(trace: Trace, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    count = reduce(trace, np.add, asarray(trace, a).astype(bool, copy=False), axis, keepdims=keepdims)
-    is_python_int = axis is None and not keepdims and _COUNTS_IN_PYTHON
-    return count.item() if is_python_int else count
+    return reduce(trace, np.add, asarray(trace, a).astype(bool, copy=False), axis, keepdims=keepdims)
 
 
 @rule(np.trace, np.ndarray.trace)

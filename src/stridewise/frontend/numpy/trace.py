@@ -15,7 +15,8 @@ from stridewise.frontend.capture.script import Symbol, with_sizes
 from stridewise.frontend.capture.trees import map_leaves
 from stridewise.frontend.numpy.calls import Dialect
 from stridewise.frontend.numpy.geometry import NumpyArray, NumpyDType, Order, dense_alias, is_dynamic
-from stridewise.frontend.numpy.storage import Inputs, Literal, Storage
+from stridewise.frontend.numpy.inputs import Inputs
+from stridewise.frontend.numpy.storage import Literal, Storage
 from stridewise.frontend.numpy.tracer import Array, Scalar, Traced, Tracer
 from stridewise.frontend.products import Products
 from stridewise.ir import sizes

@@ -20,7 +20,8 @@ from stridewise.frontend.capture.bytecode import REDIRECTED
 from stridewise.frontend.capture.proxies import is_traced_code
 from stridewise.frontend.numpy import geometry
 from stridewise.frontend.numpy.geometry import NumpyArray, NumpyDType
-from stridewise.frontend.numpy.storage import Input, Storage
+from stridewise.frontend.numpy.inputs import Input
+from stridewise.frontend.numpy.storage import Storage
 from stridewise.ir import sizes
 from stridewise.ir.graph import Alias, Node
 from stridewise.ir.layout import Shape
@@ -278,8 +279,10 @@ class Flags:
     def __init__(self, array: Tracer) -> None:
         rows = geometry.is_contiguous(array.alias)
         columns = geometry.is_contiguous(array.alias, geometry.fortran_order(array.ndim))
-        values = rows, rows, columns, columns and not rows, columns or rows, columns, array.alias.writeable
-        for name, value in zip(self.__slots__, values, strict=True):
+        flags = dict.fromkeys(("c_contiguous", "contiguous"), rows)
+        flags |= dict.fromkeys(("f_contiguous", "fortran"), columns)
+        flags |= {"fnc": columns and not rows, "forc": columns or rows, "writeable": array.alias.writeable}
+        for name, value in flags.items():
             object.__setattr__(self, name, value)
 
     def __getitem__(self, key: str) -> Any:

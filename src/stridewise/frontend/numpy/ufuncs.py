@@ -382,8 +382,7 @@ def round_(trace: Trace, a: Any, decimals: Any = 0, out: Any = None) -> Any:
         return deliver(trace, x.read(), geometry.order_like(x.alias), out)
     if x.dtype.kind != "f" or not x.dtype.isnative or abs(decimals) > 22:  # 1e22 is the last exact power.
         raise Unsupported(f"it rounds {x.dtype} to {decimals} decimals")
-    value, scale = Term(trace.graph, x.read()), 10.0 ** abs(decimals)
-    rounded = (value * scale).apply("rint") / scale if decimals > 0 else (value / scale).apply("rint") * scale
+    rounded = composites.round_decimals(Term(trace.graph, x.read()), decimals)
     return deliver(trace, rounded.node, geometry.order_like(x.alias, "A"), out)
 
 

@@ -130,8 +130,7 @@ def lerp(start: Term, end: Term, weight: Term) -> Term:
 def round_decimals(x: Term, decimals: Term) -> Term:
     if decimals.known is None:
         raise Unsupported
-    scale: float = 10.0 ** abs(decimals.known)
-    return (x * scale).apply("rint") / scale if decimals.known >= 0 else (x / scale).apply("rint") * scale
+    return composites.round_decimals(x, decimals.known)
 
 
 @pointwise("elu_backward")

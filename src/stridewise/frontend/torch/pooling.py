@@ -9,7 +9,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from stridewise.frontend.composites import Term
+from stridewise.frontend.composites import Term, clamped_index
 from stridewise.frontend.torch.rules import Site, Unsupported, rule
 from stridewise.frontend.torch.values import Tensor
 from stridewise.ir.dtypes import I64
@@ -66,9 +66,9 @@ def _max_pool(rank: int, site: Site, x: Tensor, *geometry: Any) -> tuple[Term, T
 def _max_pool_backward(rank: int, site: Site, grad: Tensor, x: Tensor, *rest: Any) -> Node:
     graph, outer = site.graph, x.shape[:-rank]
     zeros = site.term(0, shape=(*outer, math.prod(x.shape[-rank:]))).node
-    position = Term(graph, rest[-1].node).apply("min", zeros.shape[-1] - 1).apply("max", 0)
+    position = clamped_index(graph, rest[-1].node, zeros.shape[-1])
     at = [graph.iota(grad.shape, i) for i in positions(grad.shape)[:-rank]]
-    return graph.scatter(zeros, site.own(grad).node, [*at, position.node], "add")
+    return graph.scatter(zeros, site.own(grad).node, [*at, position], "add")
 
 
 def _average_pool(rank: int, site: Site, x: Tensor, *geometry: Any) -> Term:

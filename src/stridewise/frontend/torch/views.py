@@ -152,7 +152,7 @@ def clone(site: Site, x: Tensor, *_: Any) -> Node:
 def convert(site: Site, x: Tensor, dtype: Any, layout: Any, device: Any, pinned: Any, *_: Any) -> Node:
     if pinned:
         raise Unsupported
-    return site.graph.cast(x.node, site.dtype)
+    return exact(site, x)
 
 
 rule("prims::convert_element_type")(lambda site, x, _: exact(site, x))
@@ -160,7 +160,7 @@ rule("prims::convert_element_type")(lambda site, x, _: exact(site, x))
 
 @rule("copy fill.Tensor")
 def copy(site: Site, _: Tensor, source: Tensor, *__: Any) -> Node:
-    return site.graph.broadcast(site.graph.cast(source.node, site.dtype), site.shape)
+    return site.graph.broadcast(exact(site, source), site.shape)
 
 
 @rule("flip")
