@@ -12,7 +12,7 @@ from sized import array_like, reloaded
 from torch_harness import assert_close
 
 import stridewise as sw
-from stridewise.dispatch import libraries
+from stridewise.dispatch import hosts
 from stridewise.runtime.tensors import CudaTensors
 
 ROWS = sw.TensorSpec((None, 6), "float32")
@@ -81,8 +81,8 @@ def test_a_program_built_without_the_device_takes_cupys_arrays(api, cp):  # noqa
 def test_a_program_built_without_the_device_takes_cuda_tensors(api, monkeypatch):  # noqa: F811
     loaded, x = reloaded(sw.compile(lambda x: x - x.mean(0), ROWS, target="sm_90a")), array_like(ROWS, 7)
     fakes.pretend_cuda(api.gpu, monkeypatch)
-    host = dataclasses.replace(libraries.tensor_host(torch.device("cpu")), arrays=CudaTensors(0))
-    monkeypatch.setattr(libraries, "tensor_host", lambda device: host)
+    host = dataclasses.replace(hosts.tensor_host(torch.device("cpu")), arrays=CudaTensors(0))
+    monkeypatch.setattr(hosts, "tensor_host", lambda device: host)
     result = loaded(fakes.empty_on(api.gpu, x.shape, (6, 1), torch.float32).copy_(torch.from_numpy(x)))
     api.gpu.synchronize()
     assert_equal(result.numpy(), x - x.mean(0))

@@ -10,16 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from stridewise.dispatch.arguments import Sizes, lies_as
-from stridewise.dispatch.entry import PLAIN, Entry, planned_entry, recovery
-from stridewise.dispatch.libraries import (
-    NUMPY,
-    Host,
-    foreign_signature,
-    host_of,
-    is_foreign,
-    is_plain_array,
-    layout_of,
-)
+from stridewise.dispatch.entry import MAX_LAYOUTS, PLAIN, Entry, planned_entry, recovery
+from stridewise.dispatch.hosts import NUMPY, Host, host_of
+from stridewise.dispatch.libraries import foreign_signature, is_foreign, is_plain_array, layout_of
 from stridewise.errors import DeviceError, StridewiseError, Untraceable
 from stridewise.exclusive import exclusive
 from stridewise.explanation import text, watch
@@ -35,7 +28,6 @@ from stridewise.runtime.arrays import GpuArrays
 from stridewise.runtime.native import CheckFailed, runtime
 from stridewise.runtime.probe import Probe
 
-MAX_LAYOUTS = 512
 MAX_PLANS = 64
 _BITS_PER_CLASS = 3  # Sizes within a factor of 8 share a plan.
 
@@ -66,7 +58,7 @@ class Case:
         inputs, constants = trace.script.inputs, trace.script.constants
         self._given = [slot for slot in trace.layouts if inputs[slot].variable not in constants]
         self._written = [*{node.args[1].attr: None for node in trace.graph.effects if node.op == "write"}]
-        self._rows = {
+        self._rows = {  # The extents along which some array's elements are adjacent.
             repr(n)
             for x in trace.layouts.values()
             if len(x.shape) > 1
@@ -107,7 +99,7 @@ class Case:
             compilation = compile_graph(graph, outputs, self._options, host.arrays)
         except Untraceable as error:
             raise StridewiseError(f"{self._name} can't be compiled, as {error}") from None
-        return Explanation(self._name, compilation, [given.label for given in trace.script.inputs])
+        return Explanation(self._name, compilation, trace.script.labels)
 
     def _symbolic(self, sizes: Sequence[int]) -> list[int]:
         """The sizes that a plan leaves open: not an axis that vanishes, nor a row that is worth unrolling."""
@@ -145,10 +137,9 @@ class Case:
     @exclusive
     def _plan(self, sizes: Sizes, host: Host) -> Plan:
         symbolic = self._symbolic(sizes)
-        kind = (
-            host,
-            *(~(n.bit_length() // _BITS_PER_CLASS) if k in symbolic else n for k, n in enumerate(sizes)),
-        )
+        # A size's class is negative, so that it is not mistaken for a size that the plan fixes.
+        classes = (~(n.bit_length() // _BITS_PER_CLASS) if k in symbolic else n for k, n in enumerate(sizes))
+        kind = host, *classes
         for plan in self._plans.get(kind, ()):
             if plan.serves(sizes):
                 return plan

@@ -22,6 +22,9 @@ from stridewise.signals import came_from_handler
 
 Entry = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
+MAX_LAYOUTS = 512
+"""Argument layouts that one function remembers. An older one is planned again if it returns."""
+
 MISS = object()
 """What an entry returns for a call that it was not traced for."""
 PLAIN = object()

@@ -11,7 +11,16 @@ from dataclasses import replace
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from stridewise.dispatch.entry import MISS, PLAIN, Entry, Form, compiled_entry, plain_entry, traps_errors
+from stridewise.dispatch.entry import (
+    MAX_LAYOUTS,
+    MISS,
+    PLAIN,
+    Entry,
+    Form,
+    compiled_entry,
+    plain_entry,
+    traps_errors,
+)
 from stridewise.dispatch.libraries import is_cupy, is_foreign, is_tensor, trace_arrays
 from stridewise.dispatch.pickling import PicklesAsFunction
 from stridewise.errors import FallbackWarning, StridewiseError, Untraceable
@@ -34,8 +43,6 @@ from stridewise.runtime.probe import Probe
 P = ParamSpec("P")
 R = TypeVar("R")
 
-MAX_LAYOUTS = 512
-"""Argument layouts that one function remembers. An older one is planned again if it returns."""
 MAX_VARIANTS = 32
 """Traces of one layout, for different values of what the function specialises on."""
 _MAX_NOTES = 5
@@ -129,15 +136,13 @@ class Jitted(Wrapper, PicklesAsFunction, Generic[P, R]):
         return Form(len(args), bool(kwargs), not kwargs and self._signature(*args) is not None)
 
     @exclusive
-    def compile(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], products: Products | None = None
-    ) -> TracedCompilation:
+    def compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TracedCompilation:
         """Trace and plan for a call, without running it. Raises Refusal."""
 
         def run(library: Callable[[Session], Library]) -> Trace:
             return trace(self.function, args, kwargs, library, self._history, self._outputs)
 
-        values, products = _leaves_of(args, kwargs), products or self._products
+        values, products = _leaves_of(args, kwargs), self._products
         if any(map(is_foreign, values)):
             self._signature = _no_signature()
         if any(map(is_tensor, values)):
@@ -204,8 +209,7 @@ class Jitted(Wrapper, PicklesAsFunction, Generic[P, R]):
         return entry
 
     def explanation(self, compilation: TracedCompilation) -> Explanation:
-        labels = [given.label for given in compilation.trace.script.inputs]
-        return Explanation(name_of(self.function), compilation, labels)
+        return Explanation(name_of(self.function), compilation, compilation.trace.script.labels)
 
     def _note_cause(self, key: Any, new: Assumptions, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._traces += 1

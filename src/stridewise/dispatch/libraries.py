@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,9 +12,8 @@ from stridewise.errors import DeviceError
 from stridewise.frontend.capture.library import Library, Session
 from stridewise.frontend.capture.session import Trace
 from stridewise.frontend.numpy import NumpyTracing
-from stridewise.frontend.numpy.calls import Dialect, NumpyCallee
 from stridewise.frontend.products import Products
-from stridewise.ir.graph import Alias, Callee
+from stridewise.ir.graph import Alias
 from stridewise.runtime.arrays import NDARRAYS, Arrays
 
 Tracer = Callable[[Callable[[Session], Library]], Trace]
@@ -65,95 +62,6 @@ def foreign_signature(array: Any) -> tuple[Any, ...]:
     if is_tensor(array):
         return array.dtype, array.shape, array.stride(), array.device
     return layout_of(array), array.data.device_id if is_cupy(array) else None
-
-
-def place_of(array: Any) -> str:
-    if is_tensor(array):
-        return f"tensors on {array.device}"
-    return f"CuPy arrays on cuda:{array.data.device_id}" if is_cupy(array) else "NumPy arrays"
-
-
-@dataclass(frozen=True, eq=False)
-class Host:
-    """The library and device of a call's arrays, for a graph that was traced on others."""
-
-    arrays: Arrays
-    dialect: Dialect
-
-    @property
-    def overlaps(self) -> Callable[..., Any]:
-        return self.arrays.overlaps
-
-    def callee(self, callee: Callee) -> Callee:
-        if type(self.dialect) is Dialect or not isinstance(callee, NumpyCallee):
-            return callee
-        return replace(callee, function=callee.call.bind(callee.name, self.dialect))
-
-    def placed(self, constant: Any) -> Any:
-        on_device = getattr(self.arrays, "on_device", lambda function: function)
-        return on_device(self.dialect.placed)(constant)
-
-    def wrapped(self, run: Callable[..., Any], written: Sequence[int]) -> Callable[..., Any]:
-        """A linked program, with whatever the library needs around each call."""
-        return run
-
-
-class _TensorHost(Host):
-    @property
-    def overlaps(self) -> Callable[..., Any]:
-        from stridewise.pytorch import hosting
-
-        return hosting.overlaps
-
-    def wrapped(self, run: Callable[..., Any], written: Sequence[int]) -> Callable[..., Any]:
-        from stridewise.pytorch import hosting
-
-        return hosting.wrapped(run, written)
-
-
-NUMPY = Host(NDARRAYS, Dialect())
-
-
-def host_of(arrays: Sequence[Any], device: str | None) -> Host:
-    """For a call of a graph that was traced on NumPy's arrays, or on tensors on a `device`."""
-    if device:
-        for array in arrays:  # A number comes as a tensor with no axes, in host memory.
-            if place_of(array) != f"tensors on {device}" and not (
-                is_tensor(array) and not array.ndim and array.is_cpu
-            ):
-                raise DeviceError(
-                    f"expected tensors on {device}, as the program was compiled for, found {place_of(array)}"
-                )
-        return tensor_host(sys.modules["torch"].device(device))
-    places = list(dict.fromkeys(map(place_of, arrays)))
-    if len(places) > 1:
-        raise DeviceError(
-            f"expected arrays of one library on one device, found {' and '.join(places)}. An array that the "
-            "function captures counts too, until the program is saved and loaded."
-        )
-    if arrays and is_tensor(arrays[0]):
-        return tensor_host(arrays[0].device)
-    return (
-        _cupy_host(sys.modules["cupy"], arrays[0].data.device_id) if arrays and is_cupy(arrays[0]) else NUMPY
-    )
-
-
-@functools.cache
-def tensor_host(device: Any) -> Host:
-    from stridewise.pytorch.hosting import TensorDialect
-    from stridewise.runtime.tensors import tensors_on
-
-    if device.type not in ("cpu", "cuda"):
-        raise DeviceError(f"expected tensors on the CPU or a GPU, found them on {device}")
-    return _TensorHost(tensors_on(device), TensorDialect(device))
-
-
-@functools.cache
-def _cupy_host(cupy: Any, ordinal: int) -> Host:
-    from stridewise.frontend.numpy.cupy import CupyDialect
-    from stridewise.runtime.gpu.cupy import CupyArrays
-
-    return Host(CupyArrays(ordinal), CupyDialect())
 
 
 def trace_arrays(trace: Tracer, values: Sequence[Any], products: Products) -> tuple[Trace, Arrays]:

@@ -11,8 +11,9 @@ from stridewise.dispatch.arguments import Arguments
 from stridewise.dispatch.blanks import MAX_TRACES, Attempt, Blueprint, with_blanks
 from stridewise.dispatch.cases import Case
 from stridewise.dispatch.entry import MISS, PLAIN, traps_errors
+from stridewise.dispatch.hosts import NUMPY
 from stridewise.dispatch.jitted import Jitted
-from stridewise.dispatch.libraries import NUMPY, is_foreign, is_tensor, layout_of
+from stridewise.dispatch.libraries import is_foreign, is_tensor, layout_of
 from stridewise.errors import StridewiseError
 from stridewise.explanation.parts import name_of
 from stridewise.frontend.capture.library import Output

@@ -11,7 +11,7 @@ from typing import Any
 from stridewise.dispatch.arguments import Arguments
 from stridewise.dispatch.blanks import Attempt
 from stridewise.dispatch.cases import Case
-from stridewise.dispatch.libraries import NUMPY, tensor_host
+from stridewise.dispatch.hosts import NUMPY, tensor_host
 from stridewise.errors import DeviceError, StridewiseError
 from stridewise.explanation.parts import Explanation
 from stridewise.frontend.capture.library import Output
