@@ -111,6 +111,12 @@ def lookups(index: Index) -> tuple[Node, ...]:
     return tuple(cast(Node, atom.value) for atom in index.atoms() if isinstance(atom, Lookup))
 
 
+def lookup_axes(index: Index) -> set[Axis]:
+    """The axes that an index depends on through the values that it looks up."""
+    indices = filter(None, map(index_of, reachable(lookups(index))))
+    return {axis for inner in indices for axis in axes_of(inner)}
+
+
 def is_masked(load: Node) -> bool:
     return load.args[0].op != "constant"
 

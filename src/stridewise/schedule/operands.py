@@ -11,9 +11,9 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from stridewise.fusion.nest import Access, Buffer, axes_of, index_of, length_of, lookups
+from stridewise.fusion.nest import Access, Buffer, axes_of, length_of, lookup_axes
 from stridewise.ir.dtypes import BOOL, I64, DType, Number
-from stridewise.ir.graph import Graph, Node, reachable
+from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index import Atom, Axis, Index, Lookup, Quotient
 from stridewise.ir.kernel import ANY_MEMORY, Bounds, Memory, Space
 from stridewise.ir.layout import Layout
@@ -271,8 +271,7 @@ class Translator:
         if self.lane is None or index.is_affine:
             return False
         in_quotient = any(isinstance(a, Quotient) and self.lane in axes_of(a.numerator) for a in index.terms)
-        looked_up = filter(None, map(index_of, reachable(lookups(index))))
-        return in_quotient or any(self.lane in axes_of(inner) for inner in looked_up)
+        return in_quotient or self.lane in lookup_axes(index)
 
     def _index(self, index: Index, test: bool) -> Node:
         operands, indexed = self.operands, self._is_indexed(index)

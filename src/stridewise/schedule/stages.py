@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stridewise.fusion.groups import Group
-from stridewise.fusion.nest import Access, Kind, Nest, axes_of, index_of, lookups
-from stridewise.ir.graph import Node, reachable
+from stridewise.fusion.nest import Access, Kind, Nest, axes_of, lookup_axes
+from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis
 
 
@@ -80,5 +80,4 @@ def assign_stages(group: Group) -> list[Stage]:
 def _moves_along(nest: Nest, axes: Sequence[Axis]) -> bool:
     """Whether the address that a nest stores to depends on any of the axes. Lanes can't share one."""
     assert nest.target
-    indices = [nest.target.address, *filter(None, map(index_of, reachable(lookups(nest.target.address))))]
-    return any(axis in axes for index in indices for axis in axes_of(index))
+    return not {*axes_of(nest.target.address), *lookup_axes(nest.target.address)}.isdisjoint(axes)
