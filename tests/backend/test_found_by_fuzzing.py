@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from harness import assert_same
 
+import stridewise as sw
+
 
 def data(*shape, dtype="i8", order="C"):
     return np.asarray(np.random.default_rng(0).integers(0, 9, shape), dtype, order)
@@ -39,3 +41,11 @@ def test_a_scatter_whose_index_does_not_move_keeps_the_last_value(count, target)
         y[np.broadcast_to(index[:3, None], (3, count))] = values
 
     assert_same(function, data(2), data(9), data(count), data(3, count) + 10, exact=True, target=target)
+
+
+def test_a_long_fold_is_not_copied_for_hundreds_of_results():
+    def function(x):
+        return (np.pad(x, 1, "edge") > 2).any(3)
+
+    x = data(17, 3, 3, 8, dtype="f2").transpose(2, 1, 3, 0)
+    assert len(sw.compile(function, x, target="neon").source("llvm")) < 400_000

@@ -168,7 +168,8 @@ def _unrolled_cost(group: Group, axes: list[Axis]) -> int:
 def _compile_cost(nest: Nest) -> int:
     """Once unrolled, a store needs shuffles and a masked or indexed load a gather, all slow to compile."""
     gathers = sum(len(load.args) > 1 or is_masked(load) for load in nest.loads)
-    return max(nest.cost + _GATHER_COST * gathers, _STORE_COST * (not nest.folded))
+    loops = not all(map(is_tiny, nest.folded))  # Each copy then has accumulators to finish, and a store.
+    return max(nest.cost + _GATHER_COST * gathers, _STORE_COST * (loops or not nest.folded))
 
 
 def _worth_unrolling(group: Group) -> Iterator[Axis]:
