@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from stridewise.runtime import threads
+from stridewise.runtime import cgroups, threads
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
 
@@ -31,7 +31,7 @@ def threads_started(code, **settings):
 @pytest.fixture
 def system(tmp_path, monkeypatch):
     """A machine of 16 cores, with the files that a test writes."""
-    monkeypatch.setattr(threads, "_SYSTEM", tmp_path)
+    monkeypatch.setattr(cgroups, "_SYSTEM", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
     for name in ("OMP_NUM_THREADS", "STRIDEWISE_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)

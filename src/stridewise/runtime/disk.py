@@ -33,10 +33,8 @@ def directory() -> Path:
 @functools.cache
 def _compiler_identity() -> bytes:
     """Changes whenever LLVM, NumPy or any of our code that shapes machine code does."""
-    digest, package = (
-        hashlib.sha256(f"{machine.VERSION} {np.__version__}".encode()),
-        Path(__file__).parent.parent,
-    )
+    digest = hashlib.sha256(f"{machine.VERSION} {np.__version__}".encode())
+    package = Path(__file__).parent.parent
     for stage in ("ir", "targets", "schedule", "lower", "codegen", "runtime"):
         for folder, inner, names in os.walk(package / stage):
             inner[:] = sorted(set(inner) - {"__pycache__"})

@@ -11,14 +11,11 @@ which takes milliseconds if one has no core, so they are passed over while such 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from pathlib import Path
 
 from stridewise.errors import StridewiseError
 from stridewise.ir.dtypes import I32, I64
 from stridewise.ir.kernel import Builder, Function, Operand, Value
-from stridewise.ir.sizes import ceil_div
-from stridewise.runtime import cores
+from stridewise.runtime import cgroups, cores
 from stridewise.runtime.words import LINE, WORD, Words, clock, routine
 
 SYMBOL = "stridewise_threads"
@@ -30,16 +27,12 @@ _NEXT, _END, _WORKING = range(3)  # The words of each thread's record.
 _ASLEEP, _LOCK, _HANDLE, _AVOIDED_CORE = range(_STRIDE, _STRIDE + 4)
 _PARALLEL, _THREAD_NUMBER, _TEAM_SIZE = range(3)  # The words of `openmp`.
 STATE_WORDS = 2 * _STRIDE * (MAX_THREADS + 1)
-_OPEN, _GENERATION = (
-    1 << 31,
-    1 << 32,
-)  # The job word. Below these bits it counts the workers that have joined.
+_OPEN, _GENERATION = 1 << 31, 1 << 32  # The job word. Below these it counts the workers that have joined.
 _SPINS = 4000  # Around 100 microseconds.
 _WAKE_EVERY = 8
 # In nanoseconds: the shortest wait that is a stall, and how many stalls in a row are put down to chance.
 _STALL, _STALLS_FORGIVEN = 500_000, 8_000_000
 _STALL_SHARE = 16  # Beyond those, stalls may take one part in this many of the time.
-_SYSTEM = Path("/")
 
 
 def thread_count(borrowed: bool = False) -> int:
@@ -53,30 +46,7 @@ def thread_count(borrowed: bool = False) -> int:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # A list has a count for each level of nesting. Like OpenMP, ignore a setting that makes no sense.
     openmp = "" if borrowed else os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(usable, MAX_THREADS, *_quotas(), (openmp.isdecimal() and int(openmp)) or usable)
-
-
-def _quotas() -> Iterator[int]:
-    """The cores' worth of time that each of the process's control groups allows, and each above those."""
-    for line in _text(_SYSTEM / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        mount, names = (
-            ("cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us")) if controllers else ("", ("cpu.max",))
-        )
-        for group in (Path(path), *Path(path).parents):  # In a container, the mount may start part way down.
-            folder = _SYSTEM / "sys/fs/cgroup" / mount / group.relative_to("/")
-            match " ".join(_text(folder / name) for name in names).split():
-                case [quota, period] if quota.isdecimal():  # With no limit, it is "max" or -1.
-                    yield ceil_div(int(quota), int(period))
-
-
-def _text(path: Path) -> str:
-    try:
-        return os.fsdecode(path.read_bytes())
-    except OSError:
-        return ""
+    return min(usable, MAX_THREADS, *cgroups.quotas(), (openmp.isdecimal() and int(openmp)) or usable)
 
 
 def _record(b: Builder, thread: Operand) -> Words:
@@ -148,9 +118,8 @@ def _worker(work: Function, wake: Function) -> Function:
             b.atomic("xchg", record.at(_ASLEEP), 1)
             sleep = b.variable(1)
             with b.when(is_new(b.atomic("load", state.at(_JOB)))):
-                sleep.set(
-                    1 - b.atomic("xchg", record.at(_ASLEEP), 0)
-                )  # A waker got in first: take its release.
+                # If a waker got in first, take its release.
+                sleep.set(1 - b.atomic("xchg", record.at(_ASLEEP), 0))
             with b.when(sleep.get().ne(0)):
                 b.call("PyThread_acquire_lock", record[_LOCK], 1)
             spins.set(0)
