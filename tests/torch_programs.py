@@ -115,7 +115,7 @@ class TorchLines(Lines):
             f"torch.stack([{a}, {a}.flip({axis})], {rng.choice([axis, -1])})",
             f"{a}.roll({rng.randrange(-3, 9)}, {axis})",
             f"F.pad({a}, ({rng.randrange(-1, 3)}, 1), '{rng.choice(PAD_MODES)}')",
-            f"{a}.unfold({axis}, {rng.choice([2, 3, 10])}, {rng.choice([1, 2])})",
+            f"{a}.unfold({axis}, {rng.choice([2, 3, 10])}, {rng.choice([1, 2])}).clone()",
             f"{a}.chunk(2, {axis})[-1]",
             rng.choice(
                 [f"{a}.repeat_interleave(3, {axis})", f"{a}.tile(2)", f"{a}.tril()", f"{a}.diagonal()"]
@@ -140,7 +140,8 @@ class TorchLines(Lines):
     def writes(self):
         a, b, region = self.a, self.b, random_slices(self.rng, self.shape, backwards=False)
         target = self.values[a]
-        overlaps = overlapping_axis(self.shape, target.stride(), 1) is not None
+        kin = [x for x in tensors(self.values) if x.untyped_storage() is target.untyped_storage()]
+        overlaps = any(overlapping_axis(x.shape, x.stride(), 1) is not None for x in kin)
         writes = [
             (f"{a} += {b}.clone()", f"adds_exactly('{a} + {b}')"),
             (f"{a}[{region}] *= 2", f"adds_exactly('{a} * 2')"),

@@ -49,3 +49,10 @@ def test_a_long_fold_is_not_copied_for_hundreds_of_results():
 
     x = data(17, 3, 3, 8, dtype="f2").transpose(2, 1, 3, 0)
     assert len(sw.compile(function, x, target="neon").source("llvm")) < 400_000
+
+
+@pytest.mark.parametrize("target", ["sm_100", "sm_120"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_emulator_knows_arithmetic_of_mixed_precision(dtype, target):
+    x, y = (data(37, dtype=dtype) / 7).astype(dtype), (data(37)[::-1] / 3).astype(dtype)
+    assert_same(lambda x, y: (x + y, x - y), x, y, exact=True, target=target)

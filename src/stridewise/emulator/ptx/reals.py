@@ -87,6 +87,17 @@ def _arithmetic(name: str, ftz: str, nan: str, type_: str, pair: str) -> Operati
     return packed(Operation(lambda *operands: _canonical(function(*operands)), type_, [type_] * arity), pair)
 
 
+@computes(r"(add|sub|fma)(?:\.rn)?\.f32\.(b?f16)")
+def _mixed(name: str, narrow: str) -> Operation:
+    """From sm_100 on. All operands but the last are 16-bit, and are widened first."""
+    arity, exact = _OPERATIONS[name]
+
+    def compute(*operands: Array) -> Array:
+        return _canonical(exact(*(x.astype(np.float32) for x in operands)))
+
+    return Operation(compute, "f32", [*[narrow] * (arity - 1), "f32"])
+
+
 @computes(rf"(neg|abs)(\.ftz)?\.{_FLOAT}(x2)?")
 def _sign(name: str, ftz: str, type_: str, pair: str) -> Operation:
     def change(x: Array) -> Array:
