@@ -100,6 +100,4 @@ class X86Instructions(Instructions):
 
 
 def _packed(value: Value) -> str:
-    return {(True, 4): "ps", (True, 8): "pd", (False, 4): "d", (False, 8): "q"}[
-        value.dtype.is_float, value.dtype.size
-    ]
+    return ({4: "ps", 8: "pd"} if value.dtype.is_float else {4: "d", 8: "q"})[value.dtype.size]

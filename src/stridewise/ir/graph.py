@@ -228,10 +228,8 @@ class Graph:
 
     def reshape(self, x: Node, shape: Shape) -> Node:
         """Reshape in C order."""
-        assert hint(math.prod(shape)) == hint(x.size), (
-            x,
-            shape,
-        )  # Sizes may be equal by a front end's guard.
+        # Sizes may be equal by a front end's guard.
+        assert hint(math.prod(shape)) == hint(x.size), (x, shape)
         flat = dot(positions(shape), dense_strides(shape))
         return x if shape == x.shape else self.view(x, shape, Layout.dense(U8, x.shape).locate(flat))
 

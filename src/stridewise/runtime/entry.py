@@ -25,15 +25,7 @@ from stridewise.runtime.words import WORD, Cursor, Words, clock, routine
 ZERO_SLOT, STATUS_SLOT, ARENA_SLOT, FIRST_SLOT = range(4)
 WRITEABLE, _OWNS_DATA = 0x400, 0x4
 _TYPE = 1  # Of any object.
-_DATA, _RANK, _SHAPE, _STRIDES, _DTYPE, _FLAGS, _HANDLER = (
-    2,
-    3,
-    4,
-    5,
-    7,
-    8,
-    11,
-)  # Of an array, in NumPy 2's ABI.
+_DATA, _RANK, _SHAPE, _STRIDES, _DTYPE, _FLAGS, _HANDLER = 2, 3, 4, 5, 7, 8, 11  # Of an array, in NumPy 2.
 _KIND_AND_NUMBER, _ITEMSIZE = 3, 5  # Of a dtype.
 _BYTES_DATA = 4
 _DLTENSOR_WORDS = 6  # The first is the data pointer, and the last a byte offset from it.

@@ -49,9 +49,8 @@ def _python_api(name: str, result: Any, *parameters: Any) -> Any:
 
 def capsule_words(capsule: Any, name: bytes | None) -> Any:
     """The table of pointers in a capsule."""
-    return _python_api("PyCapsule_GetPointer", ctypes.POINTER(_Pointer), _Object, ctypes.c_char_p)(
-        capsule, name
-    )
+    get_pointer = _python_api("PyCapsule_GetPointer", ctypes.POINTER(_Pointer), _Object, ctypes.c_char_p)
+    return get_pointer(capsule, name)
 
 
 def as_words(numbers: list[int]) -> np.ndarray[Any, Any]:
@@ -109,9 +108,7 @@ class Runtime(EntryPoints):
         self.pool_state = np.zeros(pool.STATE_WORDS, np.int64)
         self.pool_state[pool.LIMIT] = pool.limit()
         self._thread_state = np.zeros(threads.STATE_WORDS + 2 * LINE // WORD, np.int64)
-        os.register_at_fork(
-            after_in_child=lambda: self._thread_state.fill(0)
-        )  # Workers don't survive a fork.
+        os.register_at_fork(after_in_child=lambda: self._thread_state.fill(0))  # Workers don't survive one.
         self._handler = _Handler(b"stridewise", 1)
         self._capsule_name = ctypes.create_string_buffer(b"mem_handler")
         new_capsule = _python_api("PyCapsule_New", _Object, _Pointer, _Pointer, _Pointer)

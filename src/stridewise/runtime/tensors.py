@@ -95,9 +95,8 @@ def _over(storage: torch.UntypedStorage, shape: Shape, strides: Shape, dtype: to
 class Tensors(Arrays):
     def __init__(self) -> None:
         self.pool = StoragePool()
-        self.input_kind = capsule_words(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")[
-            _DESCRIBE
-        ]
+        exchange = capsule_words(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+        self.input_kind = exchange[_DESCRIBE]
 
     @functools.cached_property
     def openmp(self) -> tuple[int, ...]:  # type: ignore[override]
