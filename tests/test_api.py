@@ -3,6 +3,8 @@
 import copy
 import inspect
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -151,3 +153,8 @@ def test_compile_raises_numpys_error_with_the_line():
     with pytest.raises(ValueError, match="broadcast") as raised:
         sw.compile(rms_norm, X, W[:5])
     assert f"test_api.py:{rms_norm.__code__.co_firstlineno + 2}" in raised.value.__notes__[0]
+
+
+def test_ml_dtypes_is_imported_only_for_bfloat16():
+    script = "sw.jit(np.linalg.norm, strict=True)(np.ones(9)); sys.exit('ml_dtypes' in sys.modules)"
+    subprocess.run([sys.executable, "-c", f"import sys, numpy as np, stridewise as sw; {script}"], check=True)

@@ -119,7 +119,8 @@ def is_number(value: Any) -> bool:
 def is_numeric(kind: type) -> bool:
     """Whether a class is one of NumPy's scalar types for numbers."""
     is_duration = issubclass(kind, np.timedelta64)
-    return kind is BF16.numpy.type or (issubclass(kind, (np.number, np.bool_)) and not is_duration)
+    is_bfloat = (kind.__module__, kind.__name__) == ("ml_dtypes", BF16.name)  # That import takes 0.4 s.
+    return is_bfloat or (issubclass(kind, (np.number, np.bool_)) and not is_duration)
 
 
 def promotes_as(value: Any) -> Any:
