@@ -49,3 +49,12 @@ def test_a_search_of_few_long_rows(shape):
     x = np.zeros(shape, "f")
     x.flat[[70_000, 70_005, -1]] = 1
     assert sw.jit(np.argmax, strict=True)(x) == 70_000
+
+
+def test_a_stack_of_tensors_reads_each_once():
+    def stacked(x, y):
+        return torch.stack([x, y, x + y])
+
+    x, y = torch.rand(2, 5000), torch.rand(2, 5000)
+    assert torch.equal(sw.jit(stacked)(x, y), stacked(x, y))
+    assert sum(kernel.traffic for kernel in sw.compile(stacked, x, y).kernels) == 5 * x.nbytes

@@ -14,6 +14,7 @@ from itertools import combinations
 from stridewise.fusion.nest import cost_of
 from stridewise.ir.graph import Node
 from stridewise.ir.index import divisions
+from stridewise.ir.layout import Layout
 from stridewise.ir.sizes import gcd, hint
 
 # Thresholds on the cost of computing one element from kept nodes, in the units of the op table.
@@ -110,7 +111,7 @@ class Cuts:
         if node.op in ("place", "scatter"):
             if self._continues_chain(node) or (len(users) == 1 and scatters_in_place(users[0])):
                 return None
-            if node.op == "scatter" or cost > _WORTH_BRANCHING:
+            if node.op == "scatter" or cost > _WORTH_BRANCHING or self._is_stored_reshaped(node):
                 return Cut.PIECES
         if self._divisions[node] > _MAX_DIVISIONS:
             return Cut.LIMIT
@@ -140,6 +141,14 @@ class Cuts:
         while node.op in ("view", "cast"):
             node = node.args[0]
         return node.op == "strided"
+
+    def _is_stored_reshaped(self, node: Node) -> bool:
+        """Whether its pieces can go straight into a result of another shape, as those of a stack can."""
+        view, *others = self._users[node]
+        if others or view.op != "view" or view.size != node.size:
+            return False
+        address = Layout.dense(node.dtype, node.shape).address(view.attr)
+        return any(user.op == "buffer" and user.attr.address() == address for user in self._users[view])
 
     def _continues_chain(self, node: Node) -> bool:
         user, *others = self._users[node]
