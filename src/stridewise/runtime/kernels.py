@@ -28,7 +28,9 @@ def code_name(schedule: Schedule, target: Target) -> str:
 
 
 def object_code(schedule: Schedule, target: Target) -> bytes:
-    return _shipped.get(code_name(schedule, target)) or disk.cached(
+    if _shipped and (code := _shipped.get(code_name(schedule, target))):
+        return code
+    return disk.cached(
         repr(target) + schedule.key, lambda: machine.object_code(llvm_text({_NAME: schedule}, target), target)
     )
 

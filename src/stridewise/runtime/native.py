@@ -17,7 +17,8 @@ from stridewise.errors import StridewiseError
 from stridewise.exclusive import exclusive
 from stridewise.ir.kernel import Function
 from stridewise.runtime import disk, entry, pool, threads
-from stridewise.runtime.words import LINE, WORD
+from stridewise.runtime.words import WORD
+from stridewise.schedule.tree import LINE
 from stridewise.targets import lookup
 
 _FAST_CALL = 0x80

@@ -10,7 +10,8 @@ import mmap
 import os
 
 from stridewise.ir.kernel import Builder, Function, Value
-from stridewise.runtime.words import LINE, WORD, Words, routine
+from stridewise.runtime.words import WORD, Words, routine
+from stridewise.schedule.tree import LINE
 
 SYMBOL = "stridewise_pool"
 MAX_BLOCKS = 64

@@ -17,9 +17,9 @@ from stridewise.ir.layout import Layout
 from stridewise.runtime import entry, kernels
 from stridewise.runtime.arrays import Arrays
 from stridewise.runtime.native import runtime
-from stridewise.runtime.words import LINE
 from stridewise.schedule.build import Launch
 from stridewise.schedule.operands import Parameter, Region
+from stridewise.schedule.tree import LINE
 from stridewise.targets import Target
 
 # In the units of `Launch.work`, of which a core does around 100,000 in a microsecond.

@@ -16,7 +16,8 @@ from stridewise.errors import StridewiseError
 from stridewise.ir.dtypes import I32, I64
 from stridewise.ir.kernel import Builder, Function, Operand, Value
 from stridewise.runtime import cgroups, cores
-from stridewise.runtime.words import LINE, WORD, Words, clock, routine
+from stridewise.runtime.words import WORD, Words, clock, routine
+from stridewise.schedule.tree import LINE
 
 SYMBOL = "stridewise_threads"
 MAX_THREADS = 1024

@@ -9,7 +9,6 @@ from stridewise.ir.kernel import Builder, Operand, Value
 from stridewise.targets import lookup
 
 WORD = 8
-LINE = 64
 
 
 def routine(name: str, arity: int) -> Builder:
