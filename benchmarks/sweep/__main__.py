@@ -19,6 +19,7 @@ from benchmarks.sweep.jobs import LOADED, ON_ARRAYS
 
 _UNCOMPILED = {OURS: "numpy", LOADED: "numpy", OUR_TENSORS: "eager", OUR_BACKEND: "eager"}
 _LEAST_ELEMENTS, _WORST = 10_000, 12
+_LEAST_SHARE = 0.8  # of the fastest peer's speed
 _FIXED_COSTS = "0:-1", "0:-2"  # the cases that do next to nothing, forward and backward
 
 
@@ -53,6 +54,10 @@ class _Outcome(NamedTuple):
     over_peers: float
     peer: str
 
+    @property
+    def is_large(self) -> bool:
+        return self.case.elements >= _LEAST_ELEMENTS
+
 
 def _outcomes(run: Run) -> Iterator[_Outcome]:
     cases: dict[str, dict[str, float]] = {}
@@ -74,62 +79,49 @@ def _outcomes(run: Run) -> Iterator[_Outcome]:
                 )
 
 
+def _interface_table(outcomes: list[_Outcome]) -> str:
+    rows = []
+    for interface in dict.fromkeys(o.interface for o in outcomes if o.is_large):
+        own = [o for o in outcomes if o.interface == interface]
+        mean = statistics.geometric_mean(o.over_peers for o in own)
+        slower = sum(o.is_large and o.over_plain < 1 for o in own)
+        behind = sum(o.is_large and o.over_peers < _LEAST_SHARE for o in own)
+        counts = str(slower), str(behind), met(slower + behind, most=0)
+        rows.append([interface, str(len(own)), times(mean), met(mean, 2), *counts])
+    header = ["Interface", "Cases", "Over the fastest peer", "At least 2x"]
+    return table([*header, "Slower than plain", f"Under {_LEAST_SHARE}x", "None"], rows)
+
+
+def _family_table(outcomes: list[_Outcome]) -> str:
+    rows = []
+    for family in sorted({o.case.family for o in outcomes}):
+        mean = statistics.geometric_mean(o.over_peers for o in outcomes if o.case.family == family)
+        rows.append([family, times(mean)])
+    return table(["Family", "Over the fastest peer"], rows)
+
+
+def _worst_table(outcomes: list[_Outcome]) -> str:
+    """Each case once, through the interface that is furthest below a target."""
+    worst: dict[Case, _Outcome] = {}
+    for outcome in sorted(outcomes, key=lambda o: min(o.over_peers / _LEAST_SHARE, o.over_plain)):
+        if outcome.is_large:
+            worst.setdefault(outcome.case, outcome)
+    rows = []
+    for o in list(worst.values())[:_WORST]:
+        ratios = times(o.over_plain), f"{times(o.over_peers)} ({o.peer})"
+        rows.append([str(o.case), o.interface, duration(o.seconds), *ratios])
+    return table(["Worst cases", "Interface", "Time", "Over plain", "Over the fastest peer"], rows)
+
+
 def _render(seed: int, run: Run) -> str:
-    outcomes, rows = list(_outcomes(run)), []
-    large = [outcome for outcome in outcomes if outcome.case.elements >= _LEAST_ELEMENTS]
-    for interface in dict.fromkeys(outcome.interface for outcome in large):
-        gains, own = (
-            [o.over_peers for o in outcomes if o.interface == interface],
-            [o for o in large if o.interface == interface],
-        )
-        mean, slower, behind = (
-            statistics.geometric_mean(gains),
-            sum(o.over_plain < 1 for o in own),
-            sum(o.over_peers < 0.8 for o in own),
-        )
-        verdict = met(mean, 2), met(slower + behind, most=0)
-        rows.append(
-            [interface, str(len(gains)), times(mean), verdict[0], str(slower), str(behind), verdict[1]]
-        )
-    families = {
-        o.case.family: [x.over_peers for x in outcomes if x.case.family == o.case.family] for o in outcomes
-    }
-    worst = sorted(large, key=lambda o: min(o.over_peers / 0.8, o.over_plain), reverse=True)
-    worst = list({o.case: o for o in worst}.values())
-    worst.sort(key=lambda o: min(o.over_peers / 0.8, o.over_plain))
+    outcomes = list(_outcomes(run))
     blocks = [
         *heading(f"Stridewise sweep, seed {seed}", run),
         f"{race.METHOD} The counts are of cases with at least {_LEAST_ELEMENTS:,} elements. For the backend, "
         "and with gradients, the fixed cost of PyTorch's wrappers is added to the peers that do not pay it.",
-        table(
-            [
-                "Interface",
-                "Cases",
-                "Over the fastest peer",
-                "At least 2x",
-                "Slower than plain",
-                "Under 0.8x",
-                "None",
-            ],
-            rows,
-        ),
-        table(
-            ["Family", "Over the fastest peer"],
-            ([name, times(statistics.geometric_mean(g))] for name, g in sorted(families.items())),
-        ),
-        table(
-            ["Worst cases", "Interface", "Time", "Over plain", "Over the fastest peer"],
-            (
-                [
-                    str(o.case),
-                    o.interface,
-                    duration(o.seconds),
-                    times(o.over_plain),
-                    f"{times(o.over_peers)} ({o.peer})",
-                ]
-                for o in worst[:_WORST]
-            ),
-        ),
+        _interface_table(outcomes),
+        _family_table(outcomes),
+        _worst_table(outcomes),
     ]
     return "\n\n".join(blocks)
 
