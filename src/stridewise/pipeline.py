@@ -30,7 +30,7 @@ from stridewise.runtime.arrays import NDARRAYS, Arrays
 from stridewise.runtime.native import CheckFailed
 from stridewise.runtime.placement import Placement
 from stridewise.runtime.probe import Probe
-from stridewise.schedule.build import Launch
+from stridewise.schedule.launch import Launch
 from stridewise.schedule.templates import schedule
 
 

@@ -22,7 +22,7 @@ from stridewise.ir.resize import substituted
 from stridewise.ir.sizes import Binding, hint
 from stridewise.runtime.probe import Probe
 from stridewise.runtime.segments import Key, key_of
-from stridewise.schedule.build import Launch
+from stridewise.schedule.launch import Launch
 
 _FEWEST_DRAWS, _MOST_DRAWS, _WORK_FOR_DRAWS = 24, 300, 10**10
 

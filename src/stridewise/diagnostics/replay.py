@@ -14,7 +14,7 @@ from stridewise.pipeline import plan_graph
 from stridewise.runtime.arrays import NDARRAYS, Arrays
 from stridewise.runtime.kernels import llvm_text
 from stridewise.runtime.placement import Placement
-from stridewise.schedule.build import Launch
+from stridewise.schedule.launch import Launch
 
 
 def graph(data: Any, symbols: Any, target: str | dict[str, Any], tma: str, on_tensors: bool) -> None:

@@ -12,7 +12,7 @@ from stridewise.fusion.nest import volume
 from stridewise.ir.ops import OPS
 from stridewise.ir.sizes import Binding, Symbols
 from stridewise.runtime.segments import Key
-from stridewise.schedule.build import Launch
+from stridewise.schedule.launch import Launch
 
 Shapes = Sequence[tuple[int, ...]]
 

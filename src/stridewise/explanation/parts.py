@@ -16,7 +16,7 @@ from stridewise.ir.ops import OPS
 from stridewise.ir.sizes import hint
 from stridewise.pipeline import Compilation
 from stridewise.runtime.segments import Key, key_of
-from stridewise.schedule.build import Launch
+from stridewise.schedule.launch import Launch
 from stridewise.schedule.tree import Walk
 
 _SCALAR_WALKS = {Walk.FIXED, Walk.STRIDED, Walk.INDEXED}

@@ -11,7 +11,7 @@ from stridewise.explanation.parts import Explanation, Part, ops_of
 from stridewise.fusion.plan import Step
 from stridewise.ir.graph import Node, Origin
 from stridewise.ir.sizes import hint
-from stridewise.schedule.build import Launch
+from stridewise.schedule.launch import Launch
 
 LOG = logging.getLogger("stridewise")
 

@@ -36,7 +36,7 @@ class Home(NamedTuple):
     layout: Layout
 
     def at(self, index: Sequence[Index]) -> Access:
-        return Access(self.buffer, self.layout.address(index), self.layout.swapped)
+        return Access(self.buffer, self.layout.address(index), self.layout.dtype, self.layout.swapped)
 
 
 class Expansion:
@@ -126,13 +126,11 @@ class Expansion:
     def _split(self, nest: Nest) -> tuple[Nest, Nest]:
         """A nest in which each task folds its share into a row of its own, and one that folds the rows."""
         kept = [axis for axis in nest.axes if axis not in nest.folded]
-        dtype = nest.value.dtype
         tasks = TaskAxis()
-        row = Layout.dense(dtype, tuple(axis.extent for axis in kept))
-        shares = Access(Buffer(nest.node, row.span, True), row.address([Index.of(axis) for axis in kept]))
+        row = Layout.dense(nest.value.dtype, tuple(axis.extent for axis in kept))
+        shares = Home(Buffer(nest.node, row.span, True), row).at([Index.of(axis) for axis in kept])
         share = shares._replace(address=shares.address + Index({tasks: row.span}))
-        value = self.terms.load(dtype, share, self.terms.true)
-        finish = replace(nest, axes=(tasks, *kept), value=value, folded=frozenset({tasks}))
+        finish = replace(nest, axes=(tasks, *kept), value=self.terms.load(share), folded=frozenset({tasks}))
         return replace(nest, kind=Kind.PARTIAL, target=shares, tasks=tasks), finish
 
     def _copy(self, owner: Node, value: Node, home: Home | None) -> Home:
@@ -194,7 +192,7 @@ class Expansion:
         """The term for one element. Where `mask` is false, the index may be out of range."""
         key = (node, index, mask or self.terms.true)
         if node in self.homes:
-            return self.terms.load(node.dtype, self.homes[node].at(index), key[2])
+            return self.terms.load(self.homes[node].at(index), key[2])
         if key not in self._known:
             self._known[key] = self._compute(*key)
         return self._known[key]
@@ -202,7 +200,7 @@ class Expansion:
     def _compute(self, node: Node, index: Indices, mask: Node) -> Node:
         terms, op = self.terms, node.op
         if op == "read":
-            return terms.load(node.dtype, Home(self.buffers[node.args[0]], node.attr).at(index), mask)
+            return terms.load(Home(self.buffers[node.args[0]], node.attr).at(index), mask)
         if op == "strided":
             return self._element(node.args[0], index, mask)
         if op == "view":

@@ -44,6 +44,7 @@ class Buffer:
 class Access(NamedTuple):
     buffer: Buffer
     address: Index  # In bytes.
+    dtype: DType
     swapped: bool = False
 
 
@@ -78,10 +79,11 @@ class Terms(Graph):
         super().__init__()
         self.true = self.constant(True, BOOL)
 
-    def load(self, dtype: DType, access: Access, mask: Node) -> Node:
+    def load(self, access: Access, mask: Node | None = None) -> Node:
+        mask = mask or self.true
         if mask.op == "constant" and not mask.attr:
-            return self.constant(0, dtype)
-        return self.node("load", dtype, (), (mask, *lookups(access.address)), access)
+            return self.constant(0, access.dtype)
+        return self.node("load", access.dtype, (), (mask, *lookups(access.address)), access)
 
     def index(self, index: Index) -> Node:
         if index.terms or not is_static(index.constant):
@@ -222,11 +224,11 @@ class Rewriter:
         return index.substitute(self.replacements)
 
     def access(self, access: Access) -> Access:
-        return Access(access.buffer, self.index(access.address), access.swapped)
+        return Access(access.buffer, self.index(access.address), access.dtype, access.swapped)
 
     def visit(self, term: Node) -> None:
         if term.op == "load":
-            new = self.terms.load(term.dtype, self.access(term.attr), self.done[term.args[0]])
+            new = self.terms.load(self.access(term.attr), self.done[term.args[0]])
         elif term.op == "inside" and term.attr in self.margins:
             new = self.terms.inside(self.margins[term.attr])
         elif term.op in ("index", "inside"):

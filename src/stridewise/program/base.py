@@ -15,7 +15,7 @@ from stridewise.explanation.parts import Explanation, Kernel
 from stridewise.explanation.text import Report, report
 from stridewise.explanation.watch import WATCHERS
 from stridewise.runtime.kernels import llvm_text
-from stridewise.schedule.build import Launch
+from stridewise.schedule.launch import Launch
 
 if TYPE_CHECKING:
     from stridewise.saved.contents import Contents

@@ -21,7 +21,7 @@ from stridewise.runtime.arrays import Arrays, Recipe
 from stridewise.runtime.native import as_words, runtime
 from stridewise.runtime.probe import Probe
 from stridewise.runtime.segments import Key, Segment, is_scalar, keys_of, layout_of
-from stridewise.schedule.build import Launch
+from stridewise.schedule.launch import Launch
 from stridewise.targets import Target
 
 _MAX_BOUND_SIZES = 64

@@ -17,7 +17,7 @@ from stridewise.ir.layout import Layout
 from stridewise.runtime import entry, kernels
 from stridewise.runtime.arrays import Arrays
 from stridewise.runtime.native import runtime
-from stridewise.schedule.build import Launch
+from stridewise.schedule.launch import Launch
 from stridewise.schedule.operands import Parameter, Region
 from stridewise.schedule.tree import LINE
 from stridewise.targets import Target

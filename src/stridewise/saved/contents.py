@@ -23,7 +23,7 @@ from stridewise.options import Options
 from stridewise.runtime import kernels
 from stridewise.saved import archive, values
 from stridewise.saved.scripts import ScriptDecoder, ScriptEncoder
-from stridewise.schedule.build import Launch
+from stridewise.schedule.launch import Launch
 
 MLIR, MAX_BYTES_FOR_MLIR = "module.mlir", 1 << 20  # A module spells out every captured array again.
 

@@ -2,6 +2,7 @@
 
 templates      the way in, which picks the template for a group
 tree           the schedule itself
+launch         a schedule with its numbers
 canonical      merges, flattens and unrolls axes
 stages         assigns nests to inner loops
 outline        orders the loops, and says where vectors run

@@ -13,7 +13,7 @@ over outer axes leaves each task's share for a later kernel.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from stridewise.fusion.nest import Access, Buffer, Kind, Nest, is_masked, stride_of, volume
@@ -22,8 +22,8 @@ from stridewise.ir.graph import Node, reachable
 from stridewise.ir.index import Axis
 from stridewise.ir.kernel import Space
 from stridewise.ir.ops import identity
-from stridewise.schedule.bulk import MapOperand
 from stridewise.schedule.gpu_outline import GpuOutline
+from stridewise.schedule.launch import Launch
 from stridewise.schedule.operands import Operands, Parameter, Region, Translator
 from stridewise.schedule.outline import Outline
 from stridewise.schedule.prefetch import loads_to_prefetch
@@ -46,27 +46,6 @@ from stridewise.schedule.tree import (
 
 _PREFETCHING_BYTES = 32 << 20  # A kernel that touches more waits for memory.
 _STREAMING_BYTES = 64 << 20  # One that touches more leaves nothing useful in the cache.
-
-
-@dataclass(frozen=True)
-class Launch:
-    """A schedule, and the numbers to run it with."""
-
-    schedule: Schedule
-    parameters: list[Parameter]
-    tasks: int
-    scratch: int  # Bytes for each thread.
-    work: int  # Roughly, scalar instructions.
-    template: str
-    loads: dict[Buffer, dict[Walk, None]]
-    traffic: int  # The bytes that it must move at least.
-    bulk_refusals: dict[Buffer, str]
-    block: Block | None = None  # On a GPU, where `tasks` counts blocks, or clusters of them.
-    maps: tuple[MapOperand, ...] = ()
-    fallback: Launch | None = None  # What to run instead when a map or one of `aligned` is misaligned.
-    aligned: tuple[tuple[Parameter, int], ...] = ()  # Addresses, and what each must be a multiple of.
-    persistent: bool = False  # Blocks loop over the tasks, so one for each multiprocessor is enough.
-    overwrites: bool = False  # Whether it writes to an argument.
 
 
 class Result(NamedTuple):
@@ -171,7 +150,7 @@ class Assembler:
         translator.redirected = self.handed_over
         loads = stage.loads
         whole = [load for load in loads if not is_masked(load)]  # Only these can stand in for others.
-        translator.find_runs((load.attr, load.dtype) for load in whole if load.attr not in self.handed_over)
+        translator.find_runs(load.attr for load in whole if load.attr not in self.handed_over)
         body: list[Statement] = []
         results: dict[Axis | None, list[Result]] = {}  # By the loop that they follow.
         for nest in stage.nests:
@@ -234,15 +213,15 @@ class Assembler:
         """The store that keeps a value for a later stage, the first time that there is one to keep."""
         if access not in self.outline.carried or access in self.spilled:
             return []
-        self.spilled[access] = self.task.scratch_row(value, *self.outline.carried[access])
+        self.spilled[access] = self.task.scratch_row(value, self.outline.carried[access], access.dtype)
         return [Result(self.spilled[access], value)]
 
     def _stores(self, translator: Translator, results: list[Result]) -> list[Statement]:
         results = [r._replace(access=self.staging.outgoing.get(r.access, r.access)) for r in results]
-        translator.find_runs((access, value.dtype) for access, value, combiner in results if not combiner)
+        translator.find_runs(access for access, _, combiner in results if not combiner)
         stores: dict[Node, Store] = {}
         for access, value, combiner in results:
-            site, member = translator.site(access, value.dtype, self.operands.true)
+            site, member = translator.site(access, self.operands.true)
             values: list[Node | None] = [*stores[site].values] if site in stores else [None] * site.attr.run
             values[member] = value
             dense = site.attr.walk in (Walk.FORWARD, Walk.INTERLEAVED) and all(values)
@@ -256,7 +235,7 @@ class Assembler:
         prefetches: list[Statement] = []
         for load, distance in () if self.gpu else loads_to_prefetch(self.outline, stage, translator):
             ahead = load.attr._replace(address=load.attr.address + distance)
-            pointer, step = translator.pointer(ahead, load.dtype.size), abs(stride_of(load, translator.lane))
+            pointer, step = translator.pointer(ahead), abs(stride_of(load, translator.lane))
             wanted = self._exceeds(_PREFETCHING_BYTES) if self.outline.stores_to_memory(stage) else None
             prefetches.append(Prefetch(*pointer, step, wanted))
         return prefetches

@@ -50,33 +50,28 @@ class Bulk(NamedTuple):
     chunk: int
     columns: int
     box: tuple[int, ...]
-    loads: dict[Access, DType]
-    stores: dict[Access, DType]
+    loads: list[Access]
+    stores: list[Access]
 
     def tiles(self) -> dict[Axis, int]:
         return dict.fromkeys(self.axes, 1) | {self.axes[-1]: self.columns, self.stepped: self.chunk * _STEPS}
 
-    def slot_bytes(self, dtype: DType) -> int:
+    def slot_bytes(self, access: Access) -> int:
         rows = 1 if len(self.axes) == 1 else self.chunk
-        return sizes.round_up(rows * self.columns * dtype.size, BULK_ALIGNMENT)
+        return sizes.round_up(rows * self.columns * access.dtype.size, BULK_ALIGNMENT)
 
     @property
     def shared_bytes(self) -> int:
-        step = sum(map(self.slot_bytes, [*self.loads.values(), *self.stores.values()]))
+        step = sum(map(self.slot_bytes, self.loads + self.stores))
         return BULK_ALIGNMENT + PIPELINE_DEPTH * step
 
-    def operand(self, access: Access, dtype: DType) -> MapOperand:
-        return map_operand(access, dtype, self.axes, self.box)
 
-
-def map_operand(
-    access: Access, dtype: DType, axes: list[Axis], box: tuple[int, ...], swizzle: int = 0
-) -> MapOperand:
+def map_operand(access: Access, axes: list[Axis], box: tuple[int, ...], swizzle: int = 0) -> MapOperand:
     """A descriptor that obeys every rule but that of its array's address, which each launch checks."""
     (shape, strides), offset = _layout(access, axes), access.address.constant
-    broken = broken_rules(dtype.bits, shape, strides, box, swizzle, offset % 16)
+    broken = broken_rules(access.dtype.bits, shape, strides, box, swizzle, offset % 16)
     refuse("a kernel's TMA descriptor is illegal", broken)
-    return MapOperand(access.buffer, offset, dtype, shape, strides, box, swizzle)
+    return MapOperand(access.buffer, offset, access.dtype, shape, strides, box, swizzle)
 
 
 def _layout(access: Access, axes: list[Axis]) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -92,17 +87,17 @@ def plan_bulk(
     loads = group.inputs
     if reason := _kernel_refusal(group, axes, inner):
         return None, dict.fromkeys((load.attr.buffer for load in loads), reason)
-    reasons = {load: "; ".join(refusals(load.attr, load.dtype, axes, is_masked(load))) for load in loads}
+    reasons = {load: "; ".join(refusals(load.attr, axes, is_masked(load))) for load in loads}
     refused = {load.attr.buffer: reason for load, reason in reasons.items() if reason}
-    chosen = {load.attr: load.dtype for load, reason in reasons.items() if not reason}
+    chosen = list({load.attr: None for load, reason in reasons.items() if not reason})
     if not chosen:  # Before the tile arithmetic, which divides by their bytes.
         return None, refused
-    results = {n.target: n.value.dtype for n in group.nests if n.target and n.target.buffer in stored}
-    stores = {
-        access: dtype
-        for access, dtype in results.items()
-        if not any(refusals(access, dtype, axes, False)) and can_store(axes[-1].extent * dtype.size)
-    }
+    results = {n.target: None for n in group.nests if n.target and n.target.buffer in stored}
+    stores = [
+        access
+        for access in results
+        if not any(refusals(access, axes, False)) and can_store(axes[-1].extent * access.dtype.size)
+    ]
     bulk = _steps(axes, bool(inner), chosen, stores)
     if bulk.shared_bytes > room:
         return None, refused | {access.buffer: "its rows don't fit in shared memory" for access in chosen}
@@ -117,7 +112,7 @@ def _kernel_refusal(group: Group, axes: list[Axis], inner: frozenset[Axis]) -> s
     return f"the kernel has more than {_MAX_RANK} axes" if len(axes) > _MAX_RANK else None
 
 
-def refusals(access: Access, dtype: DType, axes: list[Axis], masked: bool) -> Iterator[str]:
+def refusals(access: Access, axes: list[Axis], masked: bool) -> Iterator[str]:
     """Why TMA can't copy an access over these axes, whatever the box."""
     if not access.address.is_affine or masked or access.swapped:
         yield "it is gathered, masked or byte-swapped"
@@ -126,17 +121,15 @@ def refusals(access: Access, dtype: DType, axes: list[Axis], masked: bool) -> It
     else:
         shape, strides = _layout(access, axes)
         box = (*[1] * (len(axes) - 1), 16)  # Boxes are whole multiples of this one.
-        yield from broken_rules(dtype.bits, shape, strides, box, address=access.address.constant % 16)
-        if overlapping_axis(shape, strides, dtype.size) is not None:
+        yield from broken_rules(access.dtype.bits, shape, strides, box, address=access.address.constant % 16)
+        if overlapping_axis(shape, strides, access.dtype.size) is not None:
             yield "its elements overlap"
         if any(extent > MAX_REACHED for extent in shape):
             yield "it is too long for 32-bit coordinates"
 
 
-def _steps(
-    axes: list[Axis], whole_rows: bool, loads: dict[Access, DType], stores: dict[Access, DType]
-) -> Bulk:
-    element_bytes = sum(dtype.size for dtype in (*loads.values(), *stores.values()))
+def _steps(axes: list[Axis], whole_rows: bool, loads: list[Access], stores: list[Access]) -> Bulk:
+    element_bytes = sum(access.dtype.size for access in loads + stores)
     points, extent = max(_STEP_BYTES // element_bytes // MAX_BOX, 1) * MAX_BOX, axes[-1].extent
     rows, width = 1, MAX_BOX
     if len(axes) > 1 and sizes.is_static(extent) and extent <= MAX_BOX:

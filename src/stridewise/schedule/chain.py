@@ -19,8 +19,8 @@ from stridewise.ir.index import Atom, Axis, Index
 from stridewise.ir.layout import dense_strides
 from stridewise.ir.sizes import hint, round_up
 from stridewise.schedule.blocking import choose_bands, choose_method
-from stridewise.schedule.build import Launch
 from stridewise.schedule.factors import Factors, as_tile, factors_in
+from stridewise.schedule.launch import Launch
 from stridewise.schedule.outline import Tiles
 from stridewise.schedule.product import ProductAssembler, TiledOutline, batch_tiles
 from stridewise.schedule.tree import LINE, Statement
@@ -112,7 +112,7 @@ class _ChainAssembler(ProductAssembler):
         incoming, body = self.staging.incoming, list[Statement]()
         for tile, factors, column in phase.links:
             if waiting := incoming.get(factors.left.attr):
-                factors = factors._replace(left=self.terms.load(factors.left.dtype, waiting, self.terms.true))
+                factors = factors._replace(left=self.terms.load(waiting))
             method = choose_method(factors, self.row, column, tile.dtype, self.target)
             body.append(self.multiply(tile, factors, column, method))
         nests, leaving = self._sort_results(phase, later)
@@ -153,4 +153,4 @@ class _ChainAssembler(ProductAssembler):
         pitch = round_up(volume(kept) * size, LINE) + LINE if kept else size
         height = self.tiles[row] if row else 1
         buffer = self.task.reserve(height * pitch, self.task.origins([row] if row else []), nest.node)
-        return Access(buffer, Index(strides | {row: pitch} if row else strides))
+        return Access(buffer, Index(strides | {row: pitch} if row else strides), nest.value.dtype)

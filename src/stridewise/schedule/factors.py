@@ -58,10 +58,9 @@ def find_products(terms: Terms, group: Group) -> ProductGroup | None:
 def as_tile(terms: Terms, product: Nest) -> Nest:
     """A nest that only copies the product, from a buffer that the template stands in for."""
     assert product.target
-    tile = Access(Buffer(product.node, temporary=True), product.target.address)
+    tile = Access(Buffer(product.node, temporary=True), product.target.address, product.value.dtype)
     axes = tuple(axis for axis in product.axes if axis not in product.folded)
-    value = terms.load(product.value.dtype, tile, terms.true)
-    return Nest(product.node, Kind.STORE, axes, value, product.target)
+    return Nest(product.node, Kind.STORE, axes, terms.load(tile), product.target)
 
 
 def factors_in(group: Group) -> dict[Nest, Factors]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Collection
 
 from stridewise.fusion.groups import Group
@@ -14,7 +13,7 @@ from stridewise.ir.index import Axis
 from stridewise.ir.sizes import ceil_div, hint
 from stridewise.schedule import teams
 from stridewise.schedule.bulk import plan_bulk
-from stridewise.schedule.outline import Outline, Row, Tiles, with_counts
+from stridewise.schedule.outline import Outline, Rows, Tiles, with_counts
 from stridewise.schedule.stages import Stage
 from stridewise.schedule.tree import GPU_VECTOR_BYTES, MAX_GPU_LANES, TEAM_HEADER
 from stridewise.targets import Gpu
@@ -87,8 +86,8 @@ class GpuOutline(Outline):
         room = 0 if self.transposed else self._room - self._bytes(self.carried)
         self.bulk, self.bulk_refusals = plan_bulk(self.group, self.stages, self.outer, stored, room)
 
-    def _bytes(self, rows: dict[Access, Row]) -> int:
-        return sum(self.row_length(kept) * dtype.size + _PADDING for kept, dtype in rows.values())
+    def _bytes(self, rows: Rows) -> int:
+        return sum(self.row_length(kept) * access.dtype.size + _PADDING for access, kept in rows.items())
 
     def row_length(self, kept: list[Axis]) -> int:
         return self.slice if self.sliced else super().row_length(kept)
@@ -106,19 +105,19 @@ class GpuOutline(Outline):
                 self.slice = ceil_div(row.extent, cluster * MAX_GPU_LANES) * MAX_GPU_LANES
         if self.lane or (not self.bulk and self._bytes(self.carried) > self._room):
             self.through_memory, self.carried = {access.buffer for access in self.carried}, {}
-        for access, row_of in reread.items():
-            if self._bytes(self.carried | {access: row_of}) <= self._room:
-                self.carried[access] = row_of
+        for access, kept in reread.items():
+            if self._bytes(self.carried | {access: kept}) <= self._room:
+                self.carried[access] = kept
 
-    def _reread(self) -> dict[Access, Row]:
-        """The rows that more than one stage loads, always as the same type."""
-        found: dict[Access, Row] = {}
+    def _reread(self) -> Rows:
+        """The rows that more than one stage loads."""
+        found: Rows = {}
         first: dict[Access, Stage] = {}
-        types = Counter(access for access, _ in {(load.attr, load.dtype) for load in self.group.inputs})
+        inputs = set(self.group.inputs)
         for stage, nest in self.nests():
             for load in nest.loads:
                 whole = set(load.attr.address.terms) == set(nest.axes) and not is_masked(load)
-                is_row = whole and stage.inner and types[load.attr] == 1
+                is_row = whole and stage.inner and load in inputs
                 if is_row and first.setdefault(load.attr, stage) is not stage:
-                    found[load.attr] = [axis for axis in nest.axes if axis in stage.inner], load.dtype
+                    found[load.attr] = [axis for axis in nest.axes if axis in stage.inner]
         return found

@@ -131,27 +131,30 @@ class Translator:
         self.done: dict[Node, Node] = {}
         self.redirected: dict[Access, Node | Access] = {}  # What to use in place of a load.
         self.walks: dict[Access, Walk] = {}
-        self._runs: dict[tuple[Access, int], tuple[Access, int]] = {}  # By access and element size.
+        self._runs: dict[Access, tuple[Access, int]] = {}  # The first of its run, and how many are used.
 
-    def find_runs(self, accesses: Iterable[tuple[Access, DType]]) -> None:
+    def find_runs(self, accesses: Iterable[Access]) -> None:
         """Find the accesses, all loads or all stores, whose lanes interleave. None may be masked, since
         each touches all that lies between the first and the last of its run."""
-        families: dict[tuple[Access, int, int], list[Access]] = {}
-        for access, dtype in accesses:
-            address, stride = access.address, self._stride(access.address)
-            run, left = divmod(stride, dtype.size) if is_static((stride, address.constant)) else (0, 0)
+        families: dict[tuple[Access, int], list[Access]] = {}
+        for access in accesses:
+            address, size, stride = access.address, access.dtype.size, self._stride(access.address)
+            run, left = divmod(stride, size) if is_static((stride, address.constant)) else (0, 0)
             if 1 < run <= MAX_RUN and not left and not self._is_indexed(address):
-                aligned = access._replace(address=Index(address.terms, address.constant % dtype.size))
-                families.setdefault((aligned, dtype.size, run), []).append(access)
+                aligned = access._replace(address=Index(address.terms, address.constant % size))
+                families.setdefault((aligned, run), []).append(access)
         self._runs = {}
-        for (_, size, run), family in families.items():
-            pending = sorted(set(family), key=lambda access: access.address.constant)
+        for (aligned, run), family in families.items():
+            size, pending = (
+                aligned.dtype.size,
+                sorted(set(family), key=lambda access: access.address.constant),
+            )
             while pending:
                 first = pending[0].address.constant
                 members = [access for access in pending if access.address.constant < first + run * size]
                 if run <= _MAX_SPARSE_RUN or 2 * len(members) >= run:
                     used = (members[-1].address.constant - first) // size + 1
-                    self._runs |= {(member, size): (pending[0], used) for member in members}
+                    self._runs |= dict.fromkeys(members, (pending[0], used))
                 pending = pending[len(members) :]
 
     def translate(self, terms: Iterable[Node]) -> None:
@@ -185,21 +188,21 @@ class Translator:
         source = self.redirected.get(term.attr, term.attr)
         if isinstance(source, Node):
             return source
-        site, member = self.site(source, term.dtype, self.get(term.args[0]))
+        site, member = self.site(source, self.get(term.args[0]))
         if site.attr.run == 1:
             return site
         return self.operands.term("member", site, dtype=term.dtype, attr=member)
 
-    def site(self, access: Access, dtype: DType, mask: Node) -> tuple[Node, int]:
+    def site(self, access: Access, mask: Node) -> tuple[Node, int]:
         """The load term for an access, and which member of each lane's run the access is."""
-        operands, address = self.operands, access.address
+        operands, address, dtype = self.operands, access.address, access.dtype
         stride = self._stride(address)
         first, used = access, 1
         step = operands.integer(0)
         if self._is_indexed(address):
             walk = Walk.INDEXED
-        elif (access, dtype.size) in self._runs and mask is operands.true:
-            walk, (first, used) = Walk.INTERLEAVED, self._runs[access, dtype.size]
+        elif access in self._runs and mask is operands.true:
+            walk, (first, used) = Walk.INTERLEAVED, self._runs[access]
         else:
             simple = {0: Walk.FIXED, dtype.size: Walk.FORWARD, -dtype.size: Walk.BACKWARD}
             walk = simple.get(stride, Walk.STRIDED)
@@ -208,15 +211,15 @@ class Translator:
         self.walks[access] = walk
         lane = None if walk is Walk.FIXED or self.lane is None else operands.number(self.lane)
         run = stride // dtype.size if walk is Walk.INTERLEAVED else 1
-        site = Site(walk, lane, access.swapped, run, used, self.memory(first, dtype, walk))
-        base, offset = self.pointer(first, dtype.size, walk is Walk.INDEXED)
+        site = Site(walk, lane, access.swapped, run, used, self.memory(first, walk))
+        base, offset = self.pointer(first, walk is Walk.INDEXED)
         member = (address.constant - first.address.constant) // dtype.size
         return operands.term("load", mask, base, offset, step, dtype=dtype, attr=site), member
 
-    def memory(self, access: Access, dtype: DType, walk: Walk) -> Memory:
+    def memory(self, access: Access, walk: Walk) -> Memory:
         if not self.operands.spaces:
             return ANY_MEMORY
-        address, window = access.address, self.windows.get(access.buffer)
+        address, dtype, window = access.address, access.dtype, self.windows.get(access.buffer)
         space = Space.SHARED if window and window.on_chip else self.operands.spaces(access.buffer)
         steps = [address.constant, *(step for atom, step in address.terms.items() if atom is not self.lane)]
         bounded = self.operands.bounded and space is not Space.SHARED
@@ -227,16 +230,16 @@ class Translator:
         natural = all(step % dtype.size == 0 for step in (*steps, self._stride(address)))
         return Memory(space, dtype.size if natural else 1, bounds=bounds)
 
-    def pointer(self, access: Access, size: int, per_lane: bool = False) -> tuple[Node, Node]:
+    def pointer(self, access: Access, per_lane: bool = False) -> tuple[Node, Node]:
         """A base address that all lanes share, and an offset: of the first lane, or of each."""
-        operands, (buffer, address, _) = self.operands, access
+        operands, buffer, address, size = self.operands, access.buffer, access.address, access.dtype.size
         near, origins = 0, dict[Atom, Node | None]()
         if window := self.windows.get(buffer):
             base, origins = window.base, dict(window.origins.items())
             if address.constant:
                 base = operands.add(base, operands.parameter((buffer, address.constant), address.constant))
         else:
-            base, near = self._shared_base(access, size)
+            base, near = self._shared_base(access)
         for axis, origin in origins.items():
             if origin and (factor := address.terms.get(axis, 0)):
                 base = operands.sub(base, operands.mul(origin, self._factor(axis, factor, size)))
@@ -251,9 +254,9 @@ class Translator:
             offset = operands.add(offset, operands.integer(near))
         return self._sum(base, steady, size, False), offset
 
-    def _shared_base(self, access: Access, size: int) -> tuple[Node, int]:
+    def _shared_base(self, access: Access) -> tuple[Node, int]:
         """A parameter that serves neighbouring accesses too, and how many bytes from it this one lies."""
-        operands, (buffer, address, _) = self.operands, access
+        operands, buffer, address, size = self.operands, access.buffer, access.address, access.dtype.size
         starts = operands.starts.setdefault((buffer, frozenset(address.terms.items())), [])
         gaps = (address.constant - start for start in starts)
         near = next((gap for gap in gaps if is_static(gap) and abs(gap) <= _NEAR * size), 0)

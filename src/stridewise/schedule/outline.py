@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Iterator
 from stridewise.fusion.groups import Group
 from stridewise.fusion.nest import Access, Buffer, Kind, Nest, axes_of, is_masked, volume
 from stridewise.ir import sizes
-from stridewise.ir.dtypes import DType
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis, Index
 from stridewise.ir.sizes import ceil_div, hint
@@ -22,8 +21,8 @@ from stridewise.schedule.tree import TRANSPOSE_BLOCK
 _MIN_TRANSPOSED_ROW, _MAX_TRANSPOSED_ROW = 6, 1 << 14
 _NARROW = 32
 
-Row = tuple[list[Axis], DType]
-"""The inner axes that some values span, and their type."""
+Rows = dict[Access, list[Axis]]
+"""Values, each with the inner axes that it spans."""
 Tiles = dict[Axis, int]
 
 
@@ -60,9 +59,9 @@ class Outline:
         """The bytes that the kernel must move at least."""
         touched: dict[tuple[Buffer, bool], dict[Index, int]] = {}
         for nest in self.group.nests:
-            uses = [(t.attr, t.dtype, False) for t in nest.loads if not self.group.stores(t.attr.buffer)]
-            uses += [(nest.target, nest.value.dtype, True)] if nest.target else []
-            for (buffer, address, _), dtype, stored in uses:
+            uses = [(t.attr, False) for t in nest.loads if not self.group.stores(t.attr.buffer)]
+            uses += [(nest.target, True)] if nest.target else []
+            for (buffer, address, dtype, _), stored in uses:
                 if self.in_memory(buffer):
                     count = volume(set(axes_of(address)) if address.is_affine else nest.axes)
                     touched.setdefault((buffer, stored), {})[address] = count * dtype.size
@@ -75,15 +74,15 @@ class Outline:
     def row_length(self, kept: list[Axis]) -> int:
         return volume(kept)
 
-    def _computed_rows(self) -> dict[Access, Row]:
+    def _computed_rows(self) -> Rows:
         """The rows that one stage computes for a later one."""
-        rows: dict[Access, Row] = {}
+        rows: Rows = {}
         last_use = {load.attr: stage for stage in self.stages for load in stage.loads}
         for stage, nest in self.nests():
             if not nest.target or nest.writes_argument or last_use.get(nest.target, stage) is stage:
                 continue
             if kept := [a for a in nest.axes if a in stage.inner and a in nest.target.address.terms]:
-                rows[nest.target] = kept, nest.value.dtype
+                rows[nest.target] = kept
         return rows
 
     @property

@@ -16,8 +16,9 @@ from stridewise.ir.index import Axis, Index
 from stridewise.ir.sizes import round_up
 from stridewise.schedule import tree
 from stridewise.schedule.blocking import STREAM_COST, Method, choose_method, choose_tiles
-from stridewise.schedule.build import Assembler, Launch
+from stridewise.schedule.build import Assembler
 from stridewise.schedule.factors import Factors, ProductGroup, find_products
+from stridewise.schedule.launch import Launch
 from stridewise.schedule.outline import Outline, Tiles, with_counts
 from stridewise.schedule.tree import LINE, MAX_VECTOR_BYTES, TRANSPOSE_BLOCK, Statement, Walk
 from stridewise.targets import Target
@@ -73,7 +74,7 @@ class ProductAssembler(Assembler):
         pitch = round_up(tiles.get(column, column.extent) * size, LINE) + MAX_VECTOR_BYTES
         buffer = task.reserve(height * pitch, task.origins(axes), tile)
         address = Index({column: size, row: pitch} if row else {column: size})
-        self.staging.incoming[tile.attr] = Access(buffer, address)
+        self.staging.incoming[tile.attr] = Access(buffer, address, tile.dtype)
         left = self._matrix(factors.left, row, factors.depth, axes)
         right = self._matrix(factors.right, column, factors.depth, axes)
         if method.left:  # An odd number of lines between levels spreads them over all the sets of the cache.

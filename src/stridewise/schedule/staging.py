@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 
 from stridewise.fusion.nest import Access, stride_of
-from stridewise.ir.dtypes import SIGNED, DType
+from stridewise.ir.dtypes import SIGNED
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis, Index
 from stridewise.ir.sizes import round_up
 from stridewise.schedule import tree
-from stridewise.schedule.bulk import Bulk, MapOperand
+from stridewise.schedule.bulk import Bulk, MapOperand, map_operand
 from stridewise.schedule.gpu_outline import GpuOutline
 from stridewise.schedule.operands import Window
 from stridewise.schedule.task import Task
@@ -37,7 +37,7 @@ class Staging:
         operands, access = self.operands, load.attr
         corner = access._replace(address=access.address.substitute(dict.fromkeys(axes, Index.of(0))))
         translator = self.task.translator(self.task.outline.outer, None)
-        address = operands.add(*translator.pointer(corner, load.dtype.size))
+        address = operands.add(*translator.pointer(corner))
         if access.buffer in self.task.windows:  # Scratch begins where the task does.
             return address
         for axis, start in self.task.origins(axes).items():
@@ -54,9 +54,11 @@ class Staging:
             pitch = tile_pitch(size)
         lead = TRANSPOSE_BLOCK * pitch + margin
         buffer = task.reserve(outline.tiles[row] * pitch, task.origins([row, lane]), load, lead)
-        self.incoming[load.attr] = staged = Access(buffer, Index({row: pitch, lane: size}), load.attr.swapped)
+        self.incoming[load.attr] = staged = load.attr._replace(
+            buffer=buffer, address=Index({row: pitch, lane: size})
+        )
         memory = task.translator([], None).memory
-        sides = (memory(side, load.dtype, tree.Walk.STRIDED) for side in (load.attr, staged))
+        sides = (memory(side, tree.Walk.STRIDED) for side in (load.attr, staged))
         element, extents = tree.Element(SIGNED[size], *sides), (task.length(row), task.length(lane))
         source = self.corner(load, [row, lane]), self.stride(load, lane)
         scratch = task.windows[buffer].base, self.operands.parameter((row, pitch), pitch)
@@ -67,14 +69,14 @@ class Staging:
         task, operands, size = self.task, self.operands, load.dtype.size
         place, length = Axis(period + MAX_VECTOR_BYTES // size), operands.parameter((load, "period"), period)
         buffer = task.reserve(place.extent * size, {}, load)
-        source = Access(load.attr.buffer, load.attr.address.substitute({lane: Index.of(place)}))
+        source = Access(load.attr.buffer, load.attr.address.substitute({lane: Index.of(place)}), SIGNED[size])
         translator = task.translator([place], place)
-        value, _ = translator.site(source, SIGNED[size], operands.true)
-        site, _ = translator.site(Access(buffer, Index({place: size})), SIGNED[size], operands.true)
+        value, _ = translator.site(source, operands.true)
+        site, _ = translator.site(Access(buffer, Index({place: size}), SIGNED[size]), operands.true)
         # A step reads from the start of the turn that its first lane is in.
         turn = operands.mul(operands.quotient(operands.counter(lane), length), length)
         task.windows[buffer] = Window(task.windows[buffer].base, {lane: turn})
-        self.incoming[load.attr] = Access(buffer, Index({lane: size}), load.attr.swapped)
+        self.incoming[load.attr] = load.attr._replace(buffer=buffer, address=Index({lane: size}))
         return task.loop(place, place, [tree.Store(site, (value,))])
 
     def pipeline(self, bulk: Bulk, node: Node) -> tuple[tree.Pipeline, tree.Await]:
@@ -88,8 +90,8 @@ class Staging:
         barriers = task.windows[task.reserve(8 * PIPELINE_DEPTH, {}, node)].base
         barrier = operands.add(barriers, operands.mul(slot, integer(8)))
         parity = term("and", operands.quotient(step, integer(PIPELINE_DEPTH)), integer(1))
-        loads = tuple(self._copy(bulk, *operand, slot, self.incoming) for operand in bulk.loads.items())
-        stores = tuple(self._copy(bulk, *operand, slot, self.outgoing) for operand in bulk.stores.items())
+        loads = tuple(self._copy(bulk, access, slot, self.incoming) for access in bulk.loads)
+        stores = tuple(self._copy(bulk, access, slot, self.outgoing) for access in bulk.stores)
         width = operands.parameter("box", bulk.box[-1])
         boxes = self._pieces(bulk.axes[-1], width)
         pipeline = tree.Pipeline(number, steps, boxes, width, barrier, loads, stores, ())
@@ -100,16 +102,14 @@ class Staging:
         operands, one = self.operands, self.operands.integer(1)
         return operands.add(operands.quotient(operands.sub(self.task.length(axis), one), length), one)
 
-    def _copy(
-        self, bulk: Bulk, access: Access, dtype: DType, slot: Node, places: dict[Access, Access]
-    ) -> tree.Copy:
-        task, operands, size = self.task, self.operands, bulk.slot_bytes(dtype)
+    def _copy(self, bulk: Bulk, access: Access, slot: Node, places: dict[Access, Access]) -> tree.Copy:
+        task, operands, dtype, size = self.task, self.operands, access.dtype, bulk.slot_bytes(access)
         origins = task.origins(bulk.axes[-2:])
         buffer = task.reserve(PIPELINE_DEPTH * size, origins, access.buffer.node)
         offset = operands.mul(slot, operands.parameter((buffer, "slot"), size))
         task.windows[buffer] = window = Window(operands.add(task.windows[buffer].base, offset), origins)
         strides = zip(bulk.axes[::-1], (dtype.size, bulk.columns * dtype.size), strict=False)
-        places[access] = Access(buffer, Index(dict(strides)))
-        self.maps.append(bulk.operand(access, dtype))
+        places[access] = Access(buffer, Index(dict(strides)), dtype)
+        self.maps.append(map_operand(access, bulk.axes, bulk.box))
         box_bytes = operands.parameter((buffer, "box"), math.prod(bulk.box) * dtype.size)
         return tree.Copy(len(self.maps) - 1, window.base, box_bytes, tuple(task.origins(bulk.axes).values()))

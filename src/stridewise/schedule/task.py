@@ -81,7 +81,7 @@ class Task:
         origins = {lane: None} if lane else self.origins([a for a in kept if a is self.outline.sliced])
         buffer = self.reserve(self.outline.row_length(kept) * unit, origins, node)
         strides: dict[Atom, int] = dict(zip(kept, dense_strides([a.extent for a in kept], unit), strict=True))
-        return Access(buffer, Index(strides | {lane: dtype.size} if lane else strides))
+        return Access(buffer, Index(strides | {lane: dtype.size} if lane else strides), dtype)
 
     def place_share(self, nest: Nest) -> None:
         """Point a split reduction at this task's share, and tell its finisher how many there are."""

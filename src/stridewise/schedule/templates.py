@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from stridewise.fusion.groups import Group
 from stridewise.fusion.nest import Buffer, Terms
-from stridewise.schedule.build import Assembler, Launch
+from stridewise.schedule.build import Assembler
 from stridewise.schedule.canonical import canonicalise
 from stridewise.schedule.chain import assemble_chain
 from stridewise.schedule.gpu_outline import GpuOutline
+from stridewise.schedule.launch import Launch
 from stridewise.schedule.matmul.build import assemble_matmul
 from stridewise.schedule.outline import Outline
 from stridewise.schedule.product import assemble_products

@@ -21,7 +21,7 @@ from stridewise.explanation import text
 from stridewise.explanation.parts import Part, ops_of
 from stridewise.explanation.text import in_units, places
 from stridewise.runtime.kernels import llvm_text
-from stridewise.schedule.build import Launch
+from stridewise.schedule.launch import Launch
 
 if TYPE_CHECKING:
     from stridewise.diagnostics.table import Profile, Row, Section

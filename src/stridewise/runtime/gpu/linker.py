@@ -17,8 +17,8 @@ from stridewise.runtime.gpu import launcher
 from stridewise.runtime.gpu.driver import Driver, Entries, StatusWord, kernel
 from stridewise.runtime.linker import Linker
 from stridewise.runtime.segments import Key, Places, Segment, input_kind, is_scalar
-from stridewise.schedule.build import Launch
 from stridewise.schedule.bulk import MapOperand
+from stridewise.schedule.launch import Launch
 from stridewise.targets import Target
 from stridewise.targets.tensor_map import ALIGNMENT, SWIZZLES
 

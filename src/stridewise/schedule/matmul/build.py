@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from stridewise.fusion.groups import Group
 from stridewise.fusion.nest import Access, Buffer, Terms, axes_of, stride_of, volume
-from stridewise.ir.dtypes import F32, DType
+from stridewise.ir.dtypes import F32
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis
-from stridewise.schedule.build import Assembler, Launch, Result
+from stridewise.schedule.build import Assembler, Result
 from stridewise.schedule.bulk import map_operand
 from stridewise.schedule.factors import find_products
+from stridewise.schedule.launch import Launch
 from stridewise.schedule.matmul.outline import MatmulOutline, Operand, Sweep
 from stridewise.schedule.matmul.tilings import CHUNK_ROWS, CONSUMERS
 from stridewise.schedule.matmul.tree import Copying, Matmul, MatmulSchedule, Matrix, Pass, Range, Staged
@@ -45,7 +46,7 @@ def assemble_matmul(
 
 
 class _Translator(Translator):
-    def find_runs(self, accesses: Iterable[tuple[Access, DType]]) -> None:
+    def find_runs(self, accesses: Iterable[Access]) -> None:
         """None: an interleaved access takes no mask, and a tile's ragged edge needs one."""
 
 
@@ -134,13 +135,13 @@ class _MatmulAssembler(Assembler):
         tile, axes = Tile(slow, fast, extents[slow], extents[fast]), list(named.values())
         if copying is Copying.BULK:
             batch, maps = self.outline.batch, self.staging.maps
-            maps.append(map_operand(access, dtype, batch + axes, (*[1] * len(batch), *tile.box), tile.span))
+            maps.append(map_operand(access, batch + axes, (*[1] * len(batch), *tile.box), tile.span))
             return Matrix(dtype, tile, copying, len(maps) - 1)
         if copying is Copying.PIECES:
             self._assume(access.buffer, PIECE * ELEMENT)
         dense = self.operands.integer(ELEMENT)
         strides = [dense if stride_of(load, a) == ELEMENT else self.staging.stride(load, a) for a in axes]
-        memory = self.task.translator([], None).memory(access, dtype, Walk.STRIDED)
+        memory = self.task.translator([], None).memory(access, Walk.STRIDED)
         return Matrix(dtype, tile, copying, 0, self.staging.corner(load, axes), tuple(strides), memory)
 
     def _assume(self, buffer: Buffer, alignment: int) -> None:

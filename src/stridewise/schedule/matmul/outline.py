@@ -111,7 +111,7 @@ class MatmulOutline(GpuOutline):
     def _outputs(self) -> dict[Access, Operand]:
         """Results that TMA can store."""
         stored = [
-            self._terms.load(nest.value.dtype, nest.target, self._terms.true)
+            self._terms.load(nest.target)
             for nest in self.group.nests
             if nest.target and self.in_memory(nest.target.buffer)
         ]
@@ -144,7 +144,7 @@ class MatmulOutline(GpuOutline):
         copying, refusal = Copying.PIECES if in_pieces else Copying.ELEMENTS, ""
         if self._use_bulk:
             spanned = [*self.batch, *axes.values()]
-            refusal = "; ".join(refusals(load.attr, load.dtype, spanned, False))
+            refusal = "; ".join(refusals(load.attr, spanned, False))
             if any(axis.extent == 1 for axis in spanned):
                 refusal = "it is a lone row or column"
             copying = copying if refusal else Copying.BULK
