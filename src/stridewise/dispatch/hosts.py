@@ -60,8 +60,8 @@ def host_of(arrays: Sequence[Any], device: str | None) -> Host:
     """For a call of a graph that was traced on NumPy's arrays, or on tensors on a `device`."""
     if device:
         for array in arrays:
-            is_number = is_tensor(array) and not array.ndim and array.is_cpu  # That is how one is passed.
-            if (place := _place_of(array)) != f"tensors on {device}" and not is_number:
+            holds_number = is_tensor(array) and not array.ndim and array.is_cpu  # So one is passed.
+            if (place := _place_of(array)) != f"tensors on {device}" and not holds_number:
                 raise DeviceError(
                     f"expected tensors on {device}, as the program was compiled for, found {place}"
                 )

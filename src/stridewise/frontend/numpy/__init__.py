@@ -1,13 +1,14 @@
 """The NumPy front end: runs a function on tracers, and records what NumPy would have done as a graph.
 
-tracer, selection, numbers,     what traced code holds in place of arrays, `x[mask]`, numbers
-choices                         and `max(a, b)`
+tracer, operators, selection,   what traced code holds in place of arrays, `x[mask]`, numbers
+numbers, choices                and `max(a, b)`
 storage, inputs, overlap        the memory behind them, and NumPy's order of copying within it
 geometry, dynamic               NumPy's rules for shapes and strides
 trace, operands                 the state of a trace, the table of rules, and argument conversion
-ufuncs, reductions, views,      the rules
-creation, indexing, products,
-einsum, helpers, layers
+ufuncs, pointwise, reductions,  the rules
+views, creation, indexing,
+products, einsum, helpers,
+layers
 library_calls, calls, probing   everything that has no rule
 stand_ins                       what `np.<name>` means inside a trace
 blanks, cupy                    the same tracer, for arguments with no data, and for CuPy's arrays
@@ -25,7 +26,15 @@ import numpy as np
 from stridewise.errors import Untraceable
 from stridewise.frontend.capture.library import Output
 from stridewise.frontend.capture.trees import leaves
-from stridewise.frontend.numpy import creation, helpers, indexing, products, reductions, views  # noqa: F401 (rules)
+from stridewise.frontend.numpy import (  # noqa: F401 (rules)
+    creation,
+    helpers,
+    indexing,
+    pointwise,
+    products,
+    reductions,
+    views,
+)
 from stridewise.frontend.numpy.calls import element
 from stridewise.frontend.numpy.choices import Choice, call_on_choices, choose
 from stridewise.frontend.numpy.geometry import Placeholder, Unsupported
@@ -35,7 +44,7 @@ from stridewise.frontend.numpy.library_calls import (
     call_on_numbers,
     is_small_constant,
 )
-from stridewise.frontend.numpy.numbers import PythonNumber, convert, is_number
+from stridewise.frontend.numpy.numbers import PythonNumber, acts_as_number, convert
 from stridewise.frontend.numpy.selection import DATA_DEPENDENT_SHAPE, Selection, call_on_selections
 from stridewise.frontend.numpy.stand_ins import stand_in
 from stridewise.frontend.numpy.storage import Storage
@@ -99,7 +108,7 @@ class NumpyTracing(Trace):
                 return arg.distribute(functools.partial(self.python_function, function), args)
         if not any(map(self.is_traced, args)):
             return self.script.derive(function, *args)
-        if not all(type(x) is Scalar or is_number(x) or (type(x) is Array and not x.ndim) for x in args):
+        if not all(type(x) is Scalar or acts_as_number(x) or (type(x) is Array and not x.ndim) for x in args):
             return function(*args)
         if isinstance(function, type) and len(args) == 1:
             return convert(self, function, args[0])

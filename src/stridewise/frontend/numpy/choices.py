@@ -15,11 +15,11 @@ import numpy as np
 from stridewise.errors import Untraceable
 from stridewise.frontend.capture.library import Alternatives
 from stridewise.frontend.numpy.geometry import element_type
-from stridewise.frontend.numpy.numbers import is_number, python_number
+from stridewise.frontend.numpy.numbers import acts_as_number, python_number, specimen
 from stridewise.frontend.numpy.operands import node_of
+from stridewise.frontend.numpy.operators import OPERATORS
 from stridewise.frontend.numpy.trace import Trace
-from stridewise.frontend.numpy.tracer import OPERATORS, Array, Scalar, Traced
-from stridewise.frontend.numpy.ufuncs import specimen
+from stridewise.frontend.numpy.tracer import Array, Scalar, Traced
 from stridewise.ir.dtypes import BOOL, DType
 from stridewise.ir.graph import Node
 
@@ -67,7 +67,9 @@ def _node(trace: Trace, value: Any, dtype: DType) -> Node:
 
 def choose(trace: Trace, condition: Any, yes: Any, no: Any) -> Any:
     ways = [*_ways(yes), *_ways(no)]
-    if not issubclass(type(condition), Traced) or not all(is_number(x) or type(x) is Scalar for x in ways):
+    if not issubclass(type(condition), Traced) or not all(
+        acts_as_number(x) or type(x) is Scalar for x in ways
+    ):
         return yes if condition else no
     choice, kind = Choice(trace, _node(trace, condition, BOOL), yes, no), ways[0].__class__
     if any(way.__class__ is not kind for way in ways):

@@ -16,11 +16,10 @@ from stridewise.frontend import composites
 from stridewise.frontend.composites import Term
 from stridewise.frontend.numpy import geometry
 from stridewise.frontend.numpy.geometry import NumpyDType, Order, Unsupported, element_type, order_letter
-from stridewise.frontend.numpy.numbers import is_number
+from stridewise.frontend.numpy.numbers import acts_as_number, specimen
 from stridewise.frontend.numpy.operands import asarray, deliver, fitted, node_of, operand
 from stridewise.frontend.numpy.trace import Trace, rule
 from stridewise.frontend.numpy.tracer import Array, Scalar
-from stridewise.frontend.numpy.ufuncs import specimen
 from stridewise.ir import dtypes, sizes
 from stridewise.ir.dtypes import BF16, I64
 from stridewise.ir.index import positions
@@ -102,7 +101,7 @@ def arange(
     if len(args) == 1 and not named:
         given = {"stop": args[0]}
     bounds = trace.sized(tuple(({"start": 0, "stop": None, "step": 1} | given).values()))
-    if len(args) > 3 or len(bounds) > 3 or not all(map(is_number, sizes.hint(bounds))):
+    if len(args) > 3 or len(bounds) > 3 or not all(map(acts_as_number, sizes.hint(bounds))):
         raise Unsupported("it calls arange with unusual arguments")
     start, stop, step = bounds
     kind = element_type(trace.dtype(dtype, np.result_type(np.intp, *map(np.asarray, sizes.hint(bounds)))))
@@ -291,7 +290,7 @@ def concatenate(
     dtype: Any = None,
     casting: Any = "same_kind",
 ) -> Any:
-    if axis is None and any(map(is_number, arrays)):
+    if axis is None and any(map(acts_as_number, arrays)):
         raise Unsupported("it concatenates Python numbers")
     parts = [asarray(trace, x).ravel() if axis is None else asarray(trace, x) for x in arrays]
     values, axis = [part.read() for part in parts], trace.concrete(0 if axis is None else axis)
@@ -313,7 +312,7 @@ def concatenate(
 @rule(np.repeat, np.ndarray.repeat)
 def repeat(trace: Trace, a: Any, repeats: Any, axis: Any = None) -> Array:
     x = asarray(trace, a)
-    if not is_number(repeats) and type(repeats) is not Scalar:
+    if not acts_as_number(repeats) and type(repeats) is not Scalar:
         raise Unsupported("it repeats each element a different number of times")
     if (times := _count(trace, repeats)) < 0:
         raise ValueError("negative dimensions are not allowed")

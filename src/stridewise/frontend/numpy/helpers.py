@@ -13,7 +13,7 @@ from stridewise.errors import Untraceable
 from stridewise.frontend.capture.script import Symbol, is_size
 from stridewise.frontend.capture.trees import leaves, map_leaves
 from stridewise.frontend.numpy.geometry import Unsupported, broadcast_shapes
-from stridewise.frontend.numpy.numbers import PythonNumber, is_number
+from stridewise.frontend.numpy.numbers import PythonNumber, acts_as_number
 from stridewise.frontend.numpy.trace import Trace, rule
 from stridewise.frontend.numpy.tracer import Array, Flat, Scalar
 from stridewise.ir import sizes
@@ -105,7 +105,7 @@ def pad(trace: Trace, array: Any, pad_width: Any, mode: Any = "constant", **opti
     """NumPy fills each border in turn. One fill with the array over it is a mask, which can fuse."""
     x, fill = trace.call(np.asarray, array), options.get("constant_values", 0)
     widths = np.array(trace.sized(pad_width), object)
-    plain = mode == "constant" and options.keys() <= {"constant_values"} and is_number(fill)
+    plain = mode == "constant" and options.keys() <= {"constant_values"} and acts_as_number(fill)
     counts = all(type(n) in (int, sizes.Size) or isinstance(n, np.signedinteger) for n in widths.flat)
     if not plain or not counts or widths.ndim > 2 or any(n < 0 for n in widths.flat) or not x.ndim:
         return _inline(np.pad, trace, array, pad_width, mode, **options)

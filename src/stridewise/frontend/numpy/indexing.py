@@ -21,7 +21,7 @@ from stridewise.frontend.composites import Term
 from stridewise.frontend.numpy import dynamic, geometry
 from stridewise.frontend.numpy.geometry import Order, Unsupported, element_type
 from stridewise.frontend.numpy.inputs import Input
-from stridewise.frontend.numpy.numbers import WEAK, PythonNumber, is_number, number_node
+from stridewise.frontend.numpy.numbers import WEAK, PythonNumber, acts_as_number, number_node
 from stridewise.frontend.numpy.operands import asarray, deliver, destination, fitted, node_of, operand, stored
 from stridewise.frontend.numpy.overlap import require_copy_first
 from stridewise.frontend.numpy.reductions import combiner_of
@@ -254,7 +254,7 @@ def setitem(trace: Trace, x: Array, key: Any, value: Any) -> None:
     subscript = _Subscript(trace, x, key)
     view, mask, dtype = subscript.view, subscript.mask(), element_type(x.dtype)
     view.require_writeable()
-    if type(value) is not Selection and not is_number(value) and type(value) is not Scalar:
+    if type(value) is not Selection and not acts_as_number(value) and type(value) is not Scalar:
         value = asarray(trace, value, x.dtype)
     if not subscript.arrays:
         if type(value) is Array and value.storage is view.storage and value.alias == view.alias:

@@ -22,7 +22,7 @@ from stridewise.frontend.capture.trees import leaves, map_leaves
 from stridewise.frontend.numpy import geometry, probing
 from stridewise.frontend.numpy.calls import LibraryCall, Slot, element, fill_and_call
 from stridewise.frontend.numpy.geometry import Unsupported, alias_of
-from stridewise.frontend.numpy.numbers import PythonNumber, is_number, is_numeric, python_number
+from stridewise.frontend.numpy.numbers import PythonNumber, acts_as_number, is_numeric, python_number
 from stridewise.frontend.numpy.operands import asarray, destination
 from stridewise.frontend.numpy.selection import DATA_DEPENDENT_SHAPE
 from stridewise.frontend.numpy.storage import Literal, Storage
@@ -79,7 +79,7 @@ def _known(trace: Trace, value: Any) -> Any:
 
 def call_on_numbers(trace: Trace, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A call with no array among its arguments. NotImplemented if it makes an array of numbers that vary."""
-    if not kwargs and type(function) is np.ufunc and all(map(is_number, args)):
+    if not kwargs and type(function) is np.ufunc and all(map(acts_as_number, args)):
         return trace.script.derive(function, *args)
     symbols = [leaf for leaf in leaves((args, kwargs)) if type(leaf) is Symbol]
     if not kwargs and any(map(is_size, symbols)):

@@ -16,8 +16,9 @@ from stridewise.frontend.capture.library import Alternatives
 from stridewise.frontend.capture.script import Symbol, is_size
 from stridewise.frontend.composites import Term
 from stridewise.frontend.numpy.geometry import element_type
+from stridewise.frontend.numpy.operators import COMPARISONS, OPERATORS
 from stridewise.frontend.numpy.trace import Trace, rule
-from stridewise.frontend.numpy.tracer import COMPARISONS, OPERATORS, Traced, Tracer
+from stridewise.frontend.numpy.tracer import Traced, Tracer
 from stridewise.ir.dtypes import BF16, BOOL, F64, I64, U64, DType
 from stridewise.ir.graph import Failure, Node
 from stridewise.ir.layout import Layout
@@ -110,8 +111,8 @@ def convert(trace: Trace, kind: type, value: Any) -> Any:
 rule(int)(lambda trace, value: convert(trace, int, value))
 
 
-def is_number(value: Any) -> bool:
-    """Whether a value is a number, other than a traced NumPy scalar."""
+def acts_as_number(value: Any) -> bool:
+    """Whether a value is a number or stands for one, other than a traced NumPy scalar."""
     kind = type(value)
     return kind in (float, int, bool, Symbol, PythonNumber, complex) or issubclass(kind, np.generic)
 
@@ -127,6 +128,12 @@ def promotes_as(value: Any) -> Any:
     """The dtype of a number or tracer; for a weak number, its Python type."""
     kind = value.__class__
     return kind if kind in WEAK else BOOL.numpy if kind is bool else value.dtype
+
+
+def specimen(value: Any) -> Any:
+    """Something that promotes as the operand does."""
+    kind = promotes_as(value)
+    return kind() if isinstance(kind, type) else np.zeros(1, kind)
 
 
 def fits(value: int, dtype: DType) -> bool:

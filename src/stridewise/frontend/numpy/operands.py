@@ -12,7 +12,7 @@ from stridewise.frontend.capture.purity import is_immutable
 from stridewise.frontend.capture.script import Symbol, example_of, is_size
 from stridewise.frontend.capture.trees import leaves
 from stridewise.frontend.numpy.geometry import NumpyArray, NumpyDType, Order, Unsupported, element_type
-from stridewise.frontend.numpy.numbers import WEAK, PythonNumber, convert, is_number, number_node
+from stridewise.frontend.numpy.numbers import WEAK, PythonNumber, acts_as_number, convert, number_node
 from stridewise.frontend.numpy.selection import DATA_DEPENDENT_SHAPE
 from stridewise.frontend.numpy.storage import Storage
 from stridewise.frontend.numpy.trace import Trace
@@ -28,7 +28,7 @@ _MAX_ASSEMBLED = 16  # A longer list of numbers is cheaper to convert before the
 def operand(trace: Trace, value: Any) -> Any:
     """A tracer or a number."""
     kind = type(value)
-    if kind is Array or kind is Scalar or is_number(value):
+    if kind is Array or kind is Scalar or acts_as_number(value):
         return value
     if kind is np.ndarray and not value.ndim:  # NumPy's scalars arrive like this in comparisons.
         return value[()]
@@ -49,7 +49,7 @@ def asarray(trace: Trace, value: Any, dtype: NumpyDType | None = None) -> Array:
         return line if is_view else line.viewed(line.alias._replace(writeable=False))
     if kind is np.ndarray:
         return _stray(trace, value)
-    if is_number(value) and value.__class__ not in WEAK:
+    if acts_as_number(value) and value.__class__ not in WEAK:
         dtype = None
     if all(map(is_immutable, leaves(value))) and not issubclass(kind, dict):
         known = np.array(value, dtype)
@@ -77,7 +77,7 @@ def _stray(trace: Trace, array: NumpyArray) -> Array:
 
 
 def _item(trace: Trace, leaf: Any) -> Any:
-    if is_number(leaf) or type(leaf) in (Array, Scalar, Flat, np.ndarray, range):
+    if acts_as_number(leaf) or type(leaf) in (Array, Scalar, Flat, np.ndarray, range):
         return operand(trace, leaf)
     if issubclass(type(leaf), Traced):
         raise Untraceable(DATA_DEPENDENT_SHAPE)
@@ -87,7 +87,7 @@ def _item(trace: Trace, leaf: Any) -> Any:
 def _default_dtype(trace: Trace, item: Any) -> Any:
     if type(item) is not PythonNumber and item.__class__ is int:
         return np.dtype(int) if is_size(item) else trace.script.derive(np.result_type, item)
-    return np.dtype(item.__class__) if is_number(item) else item.dtype
+    return np.dtype(item.__class__) if acts_as_number(item) else item.dtype
 
 
 def _assemble(trace: Trace, value: Any, dtype: DType) -> Node:

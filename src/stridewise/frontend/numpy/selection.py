@@ -14,8 +14,9 @@ import numpy as np
 from stridewise.errors import Untraceable
 from stridewise.frontend.capture.trees import map_leaves
 from stridewise.frontend.numpy.geometry import Unsupported, element_type
+from stridewise.frontend.numpy.operators import ARITHMETIC, in_place, method
 from stridewise.frontend.numpy.trace import Trace, names, rule
-from stridewise.frontend.numpy.tracer import ARITHMETIC, Array, Traced, in_place, method
+from stridewise.frontend.numpy.tracer import Array, Traced
 from stridewise.ir.dtypes import BOOL
 from stridewise.ir.graph import Failure, Node
 from stridewise.ir.index import positions

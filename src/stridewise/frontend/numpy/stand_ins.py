@@ -19,11 +19,10 @@ from stridewise.frontend.capture.script import Symbol
 from stridewise.frontend.capture.trees import leaves
 from stridewise.frontend.numpy.geometry import broadcast_shapes
 from stridewise.frontend.numpy.library_calls import call_on_numbers
-from stridewise.frontend.numpy.numbers import is_numeric
+from stridewise.frontend.numpy.numbers import is_numeric, specimen
 from stridewise.frontend.numpy.operands import operand
 from stridewise.frontend.numpy.trace import MAKERS, FunctionStandIn, Trace, names
 from stridewise.frontend.numpy.tracer import Traced
-from stridewise.frontend.numpy.ufuncs import specimen
 
 _PURE_MODULES = ("numpy", "numpy.linalg", "numpy.fft", "numpy.lib.scimath", "numpy.lib.stride_tricks")
 _IMPURE = names(

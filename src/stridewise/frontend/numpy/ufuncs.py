@@ -1,4 +1,4 @@
-"""Pointwise operations: the ufuncs, and `where`, `clip`, `round` and `copyto`."""
+"""Ufuncs: the primitives behind each, and the promotion, broadcasting, `out` and `where` that all share."""
 
 from __future__ import annotations
 
@@ -17,21 +17,19 @@ from stridewise.frontend import composites
 from stridewise.frontend.capture.script import Symbol, is_size
 from stridewise.frontend.composites import Term
 from stridewise.frontend.numpy import geometry
-from stridewise.frontend.numpy.geometry import NumpyDType, Order, Unsupported, element_type, memoised
+from stridewise.frontend.numpy.geometry import Order, Unsupported, element_type, memoised
 from stridewise.frontend.numpy.numbers import WEAK, PythonNumber, fits, promotes_as
 from stridewise.frontend.numpy.operands import (
     asarray,
-    deliver,
     destination,
     fitted,
     mask_of,
     node_of,
     operand,
 )
-from stridewise.frontend.numpy.overlap import require_copy_first
-from stridewise.frontend.numpy.selection import nonzero
+from stridewise.frontend.numpy.operators import COMPARISONS
 from stridewise.frontend.numpy.trace import RULES, Trace, rule
-from stridewise.frontend.numpy.tracer import COMPARISONS, Array, Tracer
+from stridewise.frontend.numpy.tracer import Array, Tracer
 from stridewise.ir import sizes
 from stridewise.ir.dtypes import BF16, BOOL, DType
 from stridewise.ir.graph import Failure, Graph, Node
@@ -165,7 +163,7 @@ def loop_types(ufunc: np.ufunc, given: tuple[Any, ...], dtype: Any, casting: Any
     return tuple(map(element_type, ufunc.resolve_dtypes(given, casting=casting, **forced)))
 
 
-def _iteration(operands: Sequence[Any], order: Any = None) -> tuple[Shape, Order | None]:
+def iteration(operands: Sequence[Any], order: Any = None) -> tuple[Shape, Order | None]:
     """The shape and order of a pointwise result."""
     aliases = [x.alias for x in operands if type(x) is Array]
     shape, natural = geometry.broadcast(*aliases)
@@ -204,7 +202,7 @@ def apply_ufunc(
     types = (*map(promotes_as, inputs), *(x if x is None else x.dtype for x in outs))
     loop = loop_types(ufunc, types, dtype if dtype is None else type(trace.dtype(dtype)), casting)
     mask = mask_of(trace, where)
-    shape, layout = _iteration([*inputs, *outs, mask], order)
+    shape, layout = iteration([*inputs, *outs, mask], order)
     graph = trace.graph
     nodes = [graph.broadcast(node_of(trace, x, kind), shape) for x, kind in zip(inputs, loop, strict=False)]
     # `**` between scalars takes no short cut, and a number that the script pins if it is 0.5 needs none.
@@ -221,13 +219,13 @@ def apply_ufunc(
         raise Untraceable(f"it masks {ufunc.__name__}, which checks its operands")
     make = trace.new if out is ... else trace.result
     results = [
-        make(value, layout) if target is None else _store(trace, value, target, mask)
+        make(value, layout) if target is None else store(trace, value, target, mask)
         for value, target in zip(built if ufunc.nout > 1 else (built,), outs, strict=True)
     ]
     return tuple(results) if ufunc.nout > 1 else results[0]
 
 
-def _store(trace: Trace, value: Node, target: Array, mask: Tracer | None) -> Array:
+def store(trace: Trace, value: Node, target: Array, mask: Tracer | None) -> Array:
     graph = trace.graph
     if not sizes.same_shape(value.shape, target.shape):
         raise ValueError(f"non-broadcastable output operand with shape {target.shape}, not {value.shape}")
@@ -285,121 +283,3 @@ def power_operator(trace: Trace, base: Any, exponent: Any, **out: Any) -> Any:
 def outer(trace: Trace, ufunc: np.ufunc, a: Any, b: Any, /, **options: Any) -> Any:
     a, b = asarray(trace, a), asarray(trace, b)
     return trace.call(ufunc, a[(..., *[None] * b.ndim)], b, **options)
-
-
-def specimen(value: Any) -> Any:
-    """Something that promotes as the operand does."""
-    kind = promotes_as(value)
-    return kind() if isinstance(kind, type) else np.zeros(1, kind)
-
-
-@rule(np.where)
-def where(trace: Trace, condition: Any, /, *choices: Any) -> Any:
-    if not choices:
-        return nonzero(trace, condition)
-    if len(choices) != 2:
-        raise ValueError("either both or neither of x and y should be given")
-    graph, inputs = trace.graph, [operand(trace, x) for x in (condition, *choices)]
-    dtype = element_type(np.where(True, specimen(inputs[1]), specimen(inputs[2])).dtype)
-    shape, order = _iteration(inputs)
-    convert = _wrapped if _where_wraps() else node_of
-    nodes = [node_of(trace, inputs[0], BOOL), *(convert(trace, x, dtype) for x in inputs[1:])]
-    return trace.new(graph.apply("select", *(graph.broadcast(x, shape) for x in nodes)), order)
-
-
-@functools.cache
-def _where_wraps() -> bool:
-    """Newer NumPys raise OverflowError instead."""
-    try:
-        return np.where(True, np.int8(0), 300).dtype == np.int8
-    except OverflowError:
-        return False
-
-
-@rule(np.select)
-def select(trace: Trace, condlist: Any, choicelist: Any, default: Any = 0) -> Array:
-    masks = [asarray(trace, x) for x in condlist]
-    choices = [operand(trace, x) for x in (*choicelist, default)]
-    if not masks or len(masks) != len(choices) - 1 or any(mask.dtype.kind != "b" for mask in masks):
-        raise Unsupported("its conditions do not match its choices")
-    graph, dtype = trace.graph, element_type(np.result_type(*map(specimen, choices)))
-    shape = _iteration([*masks, *choices])[0]
-    *values, result = (graph.broadcast(_wrapped(trace, x, dtype), shape) for x in choices)
-    for mask, value in zip(masks[::-1], values[::-1], strict=True):
-        result = graph.apply("select", graph.broadcast(mask.read(), shape), value, result)
-    return trace.new(result)
-
-
-@rule(np.choose, np.ndarray.choose)
-def choose(trace: Trace, a: Any, choices: Any, /, *args: Any, **options: Any) -> Any:
-    index: Any = asarray(trace, a)
-    if (
-        args
-        or options
-        or index.dtype.kind not in "iu"
-        or index.dtype == np.uint64
-        or not index.ndim
-        or not 0 < len(choices) <= 32
-    ):
-        raise Unsupported("it calls choose with unusual arguments")
-    valid = trace.call(np.logical_and, index >= 0, index < len(choices))
-    trace.graph.check(valid.read(), Failure(ValueError, "invalid entry in choice array"))
-    return select(trace, [index == k for k in range(len(choices))], list(choices), choices[0])
-
-
-def _wrapped(trace: Trace, value: Any, dtype: DType) -> Node:
-    """Unlike a ufunc, `select` lets a Python int wrap around."""
-    wraps = _is_known_int(value) and dtype.kind in "iu"
-    return node_of(trace, asarray(trace, value) if wraps else value, dtype)
-
-
-@rule(np.clip, np.ndarray.clip)
-def clip(trace: Trace, a: Any, *args: Any, **options: Any) -> Any:
-    x, padded = asarray(trace, a), (*args, None, None, None)
-    low = options.pop("min", options.pop("a_min", padded[0]))
-    high = options.pop("max", options.pop("a_max", padded[1]))
-    options.setdefault("out", padded[2])
-    if x.dtype.kind in "iu":  # A Python int beyond the dtype's range is no bound at all.
-        info = np.iinfo(x.dtype)
-        low = None if _is_known_int(low) and low <= info.min else low
-        high = None if _is_known_int(high) and high >= info.max else high
-    ufunc = ((umath.clip, np.maximum), (np.minimum, np.positive))[low is None][high is None]  # type: ignore[attr-defined]
-    return trace.call(ufunc, x, *(bound for bound in (low, high) if bound is not None), **options)
-
-
-def _is_known_int(value: Any) -> bool:
-    return type(value) is not PythonNumber and value.__class__ is int
-
-
-@rule(np.round, np.around, np.ndarray.round)
-def round_(trace: Trace, a: Any, decimals: Any = 0, out: Any = None) -> Any:
-    x, decimals = asarray(trace, a), operator.index(decimals)
-    if x.dtype.kind == "f" and not decimals:
-        return trace.call(np.rint, x, out=out)
-    if x.dtype.kind in "iu" and decimals >= 0:
-        if out is None and x.ndim and np.round(sample := np.ones(1, x.dtype)) is sample:  # Until NumPy 2.4.
-            return x
-        return deliver(trace, x.read(), geometry.order_like(x.alias), out)
-    if x.dtype.kind != "f" or not x.dtype.isnative or abs(decimals) > 22:  # 1e22 is the last exact power.
-        raise Unsupported(f"it rounds {x.dtype} to {decimals} decimals")
-    rounded = composites.round_decimals(Term(trace.graph, x.read()), decimals)
-    return deliver(trace, rounded.node, geometry.order_like(x.alias, "A"), out)
-
-
-@rule(np.ndarray.conj, np.ndarray.conjugate)
-def conjugate(trace: Trace, x: Array, /) -> Any:
-    return x if x.dtype.kind in "biuf" else trace.call(np.conjugate, x)
-
-
-@rule(np.copyto)
-def copyto(trace: Trace, dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
-    target, source = destination(dst), operand(trace, src)
-    _check_copy(target.dtype, promotes_as(source), casting)
-    value = fitted(trace, node_of(trace, source, element_type(target.dtype)), target.shape)
-    _store(trace, value, target, mask_of(trace, where))
-    require_copy_first(target, source)
-
-
-@memoised
-def _check_copy(target: NumpyDType, source: Any, casting: Any) -> None:
-    np.copyto(np.empty(1, target), source() if isinstance(source, type) else np.zeros(1, source), casting)
