@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import itertools
 import pickle
 import random
 import sys
@@ -175,6 +176,39 @@ def test_a_cached_helper():
     assert_follows(lambda x: x + table(len(x)), *setting(held, "value", 2.0), table.cache_clear)
 
 
+@pytest.mark.parametrize("room", [1, 2, None])
+def test_a_cached_helper_runs_as_often_as_it_does_plainly(room):
+    def results(wrap):
+        counter = itertools.count(1)
+        draw = functools.lru_cache(room)(lambda key: next(counter))
+        function = wrap(lambda x, k: x * draw(key=0) + draw(key=k) - draw(key=0))
+        return [function(x, k) for x, k in [(X, 1), (X, 1), (X, 2), (X[1:], 1), (X, 0), (X, 2)]]
+
+    with pytest.warns(sw.FallbackWarning, match="more values") if room == 1 else contextlib.nullcontext():
+        assert_equal(results(sw.jit), results(lambda function: function))
+
+
+def test_a_cached_helper_sees_earlier_writes():
+    grid = np.zeros(3)
+    total = functools.cache(lambda: grid.sum())
+
+    def function(x):
+        x += 1
+        return x * total()
+
+    (result,), message = warned(function, (grid,))
+    assert result.tolist() == [3, 3, 3] and "call that first" in message
+
+
+def test_a_program_is_called_as_it_is(tmp_path):
+    program = sw.compile(lambda x: x * 2, X)
+    program.save(tmp_path / "twice.sw")
+    for twice in (program, sw.load(tmp_path / "twice.sw")):
+        (result,), message = warned(lambda x, twice: twice(x) + 1, (X, twice))
+        assert_equal(result, X * 2 + 1)
+        assert message.startswith(__file__) and "it calls twice, a Program" in message
+
+
 def test_identity_of_arguments():
     def function(a, b):
         return a * 2 if a is b else a - b
@@ -323,7 +357,7 @@ CALLS_OF_MANY_SHAPES = [(X,), (X,), (X[:5],), (X.reshape(3, 4),), (X.astype(np.f
         lambda x: x[x > 0],
         lambda x: np.nonzero(x > 0)[0] * 2,
         lambda x: np.unique(x.round()),
-        lambda x: x * len(x[x > 0]),
+        lambda x: x[: len(x[x > 0])],
         lambda x: x.tolist(),
         lambda x: np.ma.masked_less(x, 0).filled(9),
         lambda x: np.vectorize(abs)(x),

@@ -92,8 +92,15 @@ def test_axes_are_tied_only_where_the_function_combines_them():
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: x @ TABLE, lambda x: np.einsum("ij,jk", x, TABLE), lambda x: np.tensordot(x, TABLE, 1)],
-    ids=["matmul", "einsum", "tensordot"],
+    [
+        lambda x: x @ TABLE,
+        lambda x: np.einsum("ij,jk", x, TABLE),
+        lambda x: np.tensordot(x, TABLE, 1),
+        lambda x: np.inner(x, TABLE.T[:4]),
+        lambda x: np.vecdot(x, TABLE[:, 0]),
+        lambda x: np.linalg.solve(np.eye(50) * 2, x.T),
+    ],
+    ids=["matmul", "einsum", "tensordot", "inner", "vecdot", "solve"],
 )
 def test_an_axis_that_meets_a_static_one_takes_its_size(function):
     program = sw.compile(function, PLANE)

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -203,3 +204,20 @@ def test_pooled_results_are_ordinary_and_never_reused_while_reachable():
     last = jitted(x, 5.0)
     assert (view[0], torch.empty(0).set_(storage)[0], array[0], last._version) == (2, 3, 4, 0)
     assert last.resize_(400_000)[:300_000].eq(5).all()
+
+
+def test_numpy_functions_of_numbers():
+    def function(x, base):
+        return np.log(base) * x.reshape(np.prod(x.shape)) / np.sqrt(x.size(-1))
+
+    same(function, torch.randn(3, 5), 100.0)
+
+
+def test_a_custom_gradient_runs_plainly():
+    class Straight(torch.autograd.Function):
+        forward, backward = staticmethod(lambda _, x: x.sign()), staticmethod(lambda _, grad: grad)
+
+    x = torch.randn(4, requires_grad=True)
+    with pytest.warns(sw.FallbackWarning, match="test_jit_on_tensors.*autograd.Function"):
+        sw.jit(lambda x: Straight.apply(x) * 3)(x).sum().backward()
+    assert x.grad.tolist() == [3] * 4

@@ -12,7 +12,7 @@ from torch._decomp import decomposition_table
 
 from stridewise import nn
 from stridewise.frontend import numpy as numpy_frontend
-from stridewise.frontend.numpy import library_calls, ufuncs
+from stridewise.frontend.numpy import library_calls, special
 from stridewise.frontend.torch import library, rules
 from stridewise.frontend.torch.decompose import decomposition
 from stridewise.ir import dtypes
@@ -43,7 +43,7 @@ def numpy_sections() -> list[str]:
     return [
         *sections,
         "### `scipy.special`",
-        listed(ufuncs._SCIPY_BUILDERS),
+        listed([*special.UFUNCS, *special.ALONG_AXES]),
         "### Deliberate library calls",
         f"Where no kernel does them, these and the rest of {modules} run in NumPy, and `strict` allows it. "
         "[Matrix products](products.md) says which of those are generated.",

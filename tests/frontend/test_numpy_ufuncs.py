@@ -134,3 +134,19 @@ def test_scipy_special_functions():
     x = np.linspace(-3, 3, 7, dtype=np.float32)
     assert_interpreted(lambda x: (special.erf(x), special.erfc(x), special.expit(x)), x)
     assert_interpreted(lambda x: special.gammaln(x * x + 1), x, strict=False)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_scipy_special_functions_at_their_edges(dtype):
+    special = pytest.importorskip("scipy.special")
+    inf, nan = np.inf, np.nan
+    x = np.array([[0, -40, -12], [1, 1, 0.5], [-inf, -inf, -inf], [inf, 0, inf], [nan, 0, 800]], dtype)
+
+    def function(x):
+        along = [f(x, axis=-1) for f in (special.softmax, special.log_softmax, special.logsumexp)]
+        whole = special.logsumexp(x[:2]), special.logsumexp(x[:2].T, 0, keepdims=True)
+        tiny = special.logsumexp(x[0, :2]) * 1e18, special.ndtr(x[0]) * 1e33
+        return along, whole, tiny, special.ndtr(x), special.xlogy(x[:, :1], x.ravel())
+
+    assert_interpreted(function, x)
+    assert_interpreted(lambda x: special.logsumexp(x, b=x + 50), x[:2], strict=False)

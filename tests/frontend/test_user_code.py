@@ -460,6 +460,47 @@ def embedding_gradient(tokens, gradient):
     return table
 
 
+@case(F)
+def python_numbers_before_arrays(x):
+    return float(x.max()) * x, x.argmax().item() - x, max(x.std(), 1e-8) / x
+
+
+@np.errstate(divide="ignore")
+def quiet_log(x):
+    return np.log(x)
+
+
+@case(P)
+def an_error_state_as_a_decorator(x):
+    return quiet_log(x - x.min())
+
+
+@case(M)
+def the_array_api(x):
+    xp = x.__array_namespace__()
+    return xp.exp(x - xp.max(x, axis=-1, keepdims=True))
+
+
+@case(M)
+def the_length_of_a_selection(x):
+    return len(x[x < 0]) / x.size, x[x[:, 0] > 0].shape, x[:, x[0] > 0].shape
+
+
+@case(np.where(M > 1, np.nan, M))
+def fill_gaps_with_column_means(x):
+    means, gaps, other = np.nanmean(x, 0), np.where(np.isnan(x)), x.copy()
+    x[gaps] = np.take(means, gaps[1])
+    other[gaps] = means[gaps[1]] * 2
+    return other
+
+
+@case(np.array([2, -999, 0, 6, 999]), POINTS)
+def look_up_only_the_valid_labels(labels, table):
+    valid, out = abs(labels) < len(table), np.zeros((len(labels), 3))
+    out[valid] = table[labels[valid]]
+    return out, table[labels[valid]].mean(0), table[np.flatnonzero(valid)].sum()
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_it_compiles_and_agrees(name):
     function, args, kwargs = CASES[name]

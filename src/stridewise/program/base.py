@@ -14,6 +14,7 @@ from stridewise.errors import StridewiseError
 from stridewise.explanation.parts import Explanation, Kernel
 from stridewise.explanation.text import Report, report
 from stridewise.explanation.watch import WATCHERS
+from stridewise.frontend.capture.outside import Compiled
 from stridewise.runtime.kernels import llvm_text
 from stridewise.schedule.launch import Launch
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
-class Program(abc.ABC):
+class Program(Compiled, abc.ABC):
     """Call it as the function, with its arguments by position."""
 
     __name__: str

@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from stridewise.errors import LayoutError, Untraceable
 from stridewise.frontend.capture.library import Output, Session
 from stridewise.frontend.capture.proxies import TypeStandIn
+from stridewise.frontend.capture.purity import is_immutable
 from stridewise.frontend.capture.script import Symbol, pinned
 from stridewise.frontend.capture.trees import leaves, map_leaves
 from stridewise.ir.layout import TensorSpec
@@ -117,6 +119,10 @@ class TorchTracing(TorchFunctionMode):
         kind = type(original)
         if id(original) in _PURE or kind in _CONSTANT_TYPES or kind in _OPERATOR_TYPES:
             return original
+        if original is np.prod or (kind is np.ufunc and getattr(np, original.__name__, None) is original):
+            return functools.partial(self._on_numbers, original)
+        if original is vars(torch.autograd.Function)["apply"].__func__:
+            return _refuse_custom_gradient
         if kind is BuiltinFunctionType:
             spaces = (getattr(torch._C, space) for space in _OP_NAMESPACES)
             is_op = any(getattr(space, original.__name__, None) is original for space in spaces)
@@ -125,6 +131,14 @@ class TorchTracing(TorchFunctionMode):
         if is_op:
             return lambda *args, **kwargs: self._call(original, args, kwargs)
         return None
+
+    def _on_numbers(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Models often take NumPy's `sqrt` or `prod` of their sizes."""
+        if kwargs or not all(type(leaf) is Symbol or is_immutable(leaf) for leaf in leaves(args)):
+            raise Untraceable(f"it calls np.{function.__name__} on more than numbers, beside tensors")
+        if function is np.prod:
+            return function(*map_leaves(pinned, args))
+        return self.session.script.derive(function, *args)
 
     @staticmethod
     def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -135,6 +149,10 @@ class TorchTracing(TorchFunctionMode):
 
     def is_traced(self, value: Any) -> bool:
         return issubclass(type(value), torch.Tensor)
+
+    def has_written(self) -> bool:
+        with torch._C.DisableTorchFunction():
+            return bool(self.changed())
 
     def python_function(self, function: Callable[..., Any], *args: Any) -> NoReturn:
         raise Untraceable("it takes a Python number from a tensor")
@@ -162,6 +180,10 @@ class TorchTracing(TorchFunctionMode):
 
     def close(self) -> None:
         """Nothing here refers to a real tensor."""
+
+
+def _refuse_custom_gradient(*_: Any, **__: Any) -> NoReturn:
+    raise Untraceable("it applies a torch.autograd.Function, which only torch.compile can follow")
 
 
 def _is_strided(tensor: torch.Tensor) -> bool:

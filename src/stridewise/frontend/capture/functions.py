@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import functools
 import sys
+from collections import defaultdict
 from types import CellType, FunctionType
 from typing import Any
 
@@ -13,7 +14,8 @@ from stridewise.frontend.capture import bytecode
 from stridewise.frontend.capture.outside import Outside
 from stridewise.frontend.capture.proxies import Globals, Source
 from stridewise.frontend.capture.purity import is_immutable
-from stridewise.frontend.capture.script import Symbol
+from stridewise.frontend.capture.script import pinned
+from stridewise.frontend.capture.trees import map_leaves
 from stridewise.ir.graph import Origin
 
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "scipy"}  # A message names the line that called into these.
@@ -25,6 +27,7 @@ class Functions:
         self.refused_at: Origin | None = None
         self.handles_errors = False
         self._copies: dict[int, FunctionType] = {}
+        self._cache_keys: dict[int, set[str]] = defaultdict(set)
 
     def copy(self, source: Source) -> FunctionType:
         if id(source.value) not in self._copies:
@@ -58,16 +61,26 @@ class Functions:
                 setattr(copy, name, outside.field(source, name))
         return copy
 
-    def cached_call(self, source: Source, *args: Any) -> Any:
-        """The script asks an `lru_cache` again on each call, so the trace sees whatever it holds by then."""
-        cache, variable, label = source
-        if cache.cache_parameters()["maxsize"] == 0:
-            raise Untraceable(f"it calls {label}, a cache that keeps nothing")
-        args = tuple(arg.pin() if type(arg) is Symbol else arg for arg in args)
-        if not is_immutable(args):
+    def cached_call(self, source: Source, /, *args: Any, **kwargs: Any) -> Any:
+        """The script asks an `lru_cache` again on each call, so the trace sees whatever it holds by then.
+
+        It asks before the kernels run, and again after a guard fails. The function behind the cache can't
+        tell, so long as no array has changed yet and every repeat is a hit.
+        """
+        (cache, variable, label), script = source, self.script
+        args, kwargs = map_leaves(pinned, (args, kwargs))
+        key = args, *kwargs.items()
+        if not is_immutable(key):
             raise Untraceable(f"it passes a mutable value to the cache {label}")
-        self.script.require_same(variable, cache, label)
-        return self.outside.part(cache(*args), f"{variable}(*{self.script.constant(args)})", f"{label}{args}")
+        if self.outside.library.has_written():
+            raise Untraceable(f"it calls the cache {label} after changing an array; call that first")
+        script.require_same(variable, cache, label)
+        keys, room = self._cache_keys[id(cache)], cache.cache_parameters()["maxsize"]
+        keys.add(repr(key))
+        if room is not None and len(keys) > room:
+            raise Untraceable(f"it asks the cache {label} for more values than that keeps")
+        expression = f"{variable}(*{script.constant(args)}, **{script.constant(kwargs)})"
+        return self.outside.part(cache(*args, **kwargs), expression, f"{label}{args}")
 
     def global_name(self, namespace: dict[str, Any], name: str, label: str) -> Any:
         script = self.script

@@ -66,6 +66,9 @@ class Library(Protocol):
 
     def is_traced(self, value: Any) -> bool: ...
 
+    def has_written(self) -> bool:
+        """Whether traced code has changed an argument or a captured array."""
+
     def python_function(self, function: Callable[..., Any], *args: Any) -> Any:
         """`bool`, `int`, `float` or a function of `math`, of numbers among which one is traced."""
 

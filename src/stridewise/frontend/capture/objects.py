@@ -16,7 +16,7 @@ import numpy as np
 from stridewise.errors import Untraceable
 from stridewise.frontend.capture.bytecode import REDIRECTED
 from stridewise.frontend.capture.functions import Functions
-from stridewise.frontend.capture.outside import Outside, Wrapper
+from stridewise.frontend.capture.outside import Compiled, Outside, Wrapper
 from stridewise.frontend.capture.proxies import (
     IN_PLACE,
     Instance,
@@ -174,8 +174,10 @@ class Objects:
         source, kind = source_of(proxy), class_of(proxy)
         if name == "__call__" and kind is FunctionType:
             return self.functions.copy(source)(*args, **kwargs)
-        if name == "__call__" and kind is _CACHE and not kwargs:
-            return self.functions.cached_call(source, *args)
+        if name == "__call__" and kind is _CACHE:
+            return self.functions.cached_call(source, *args, **kwargs)
+        if name == "__call__" and issubclass(kind, Compiled):
+            raise Untraceable(f"it calls {source.label}, a Program; call its function instead")
         if name == "__getitem__" and (kind.__module__ == "typing" or kind is GenericAlias):
             return self.outside.fixed(_ANNOTATION, "a type annotation")
         method = _member(kind, name)

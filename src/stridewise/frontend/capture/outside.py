@@ -31,6 +31,10 @@ class Wrapper:
     function: Callable[..., Any]
 
 
+class Compiled:
+    """A program that is compiled already, for layouts and a target of its own."""
+
+
 class History:
     """Which outside numbers, and tuples of them, have changed between the traces of one function."""
 

@@ -8,7 +8,7 @@ trace, operands                 the state of a trace, the table of rules, and ar
 ufuncs, pointwise, reductions,  the rules
 views, creation, indexing,
 products, einsum, helpers,
-layers
+layers, special
 library_calls, calls, probing   everything that has no rule
 stand_ins                       what `np.<name>` means inside a trace
 blanks, cupy                    the same tracer, for arguments with no data, and for CuPy's arrays
@@ -46,11 +46,11 @@ from stridewise.frontend.numpy.library_calls import (
 )
 from stridewise.frontend.numpy.numbers import PythonNumber, acts_as_number, convert
 from stridewise.frontend.numpy.selection import DATA_DEPENDENT_SHAPE, Selection, call_on_selections
+from stridewise.frontend.numpy.special import scipy_rule
 from stridewise.frontend.numpy.stand_ins import stand_in
 from stridewise.frontend.numpy.storage import Storage
 from stridewise.frontend.numpy.trace import MAKERS, RULES, Trace
 from stridewise.frontend.numpy.tracer import Array, Scalar, Traced
-from stridewise.frontend.numpy.ufuncs import scipy_rule
 from stridewise.ir.graph import Alias, Node
 from stridewise.ir.layout import TensorSpec
 
@@ -100,6 +100,9 @@ class NumpyTracing(Trace):
 
     def is_traced(self, value: Any) -> bool:
         return issubclass(type(value), Traced)
+
+    def has_written(self) -> bool:
+        return bool(self.inputs.written)
 
     def python_function(self, function: Callable[..., Any], *args: Any) -> Any:
         self.session.mark_line()

@@ -25,7 +25,7 @@ from stridewise.frontend.numpy.numbers import WEAK, PythonNumber, acts_as_number
 from stridewise.frontend.numpy.operands import asarray, deliver, destination, fitted, node_of, operand, stored
 from stridewise.frontend.numpy.overlap import require_copy_first
 from stridewise.frontend.numpy.reductions import combiner_of
-from stridewise.frontend.numpy.selection import DATA_DEPENDENT_SHAPE, Mask, Selection, as_mask
+from stridewise.frontend.numpy.selection import DATA_DEPENDENT_SHAPE, Mask, Selection, as_mask, looked_up
 from stridewise.frontend.numpy.storage import Lookup
 from stridewise.frontend.numpy.trace import Trace, rule
 from stridewise.frontend.numpy.tracer import Array, Scalar, Tracer
@@ -231,6 +231,8 @@ def getitem(trace: Trace, a: Any, key: Any) -> Any:
         return field(x, key)
     if type(key) is list and x.dtype.names:
         raise Untraceable("it selects several fields, or records by a list")
+    if type(key) is Selection:
+        return looked_up(x, key)
     subscript = _Subscript(trace, x, key)
     view = subscript.view
     if not subscript.arrays:

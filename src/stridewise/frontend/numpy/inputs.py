@@ -76,7 +76,7 @@ class Inputs:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._all: list[Input] = []
-        self._written: list[Input] = []
+        self.written: list[Input] = []
         self._tangled: list[Input] = []  # Written, and free to overlap any other input.
         self._clock = 0
         self.stands_alone = False
@@ -91,7 +91,7 @@ class Inputs:
         return bool(self.graph.epoch) and not self.stands_alone
 
     def add(self, example: NumpyArray | Blank, slot: int) -> Input:
-        for written in self._written:
+        for written in self.written:
             if written not in self._tangled and may_share_memory(written.example, example):
                 # Tangling lifts the guard on which earlier accesses to other inputs relied.
                 if any(x is not written and x.last_access > written.first_write for x in self._all):
@@ -109,7 +109,7 @@ class Inputs:
     def note_write(self, storage: Input) -> None:
         if not storage.first_write:
             storage.first_write = self._clock
-            self._written.append(storage)
+            self.written.append(storage)
             if any(x is not storage and may_share_memory(x.example, storage.example) for x in self._all):
                 self._tangle(storage)
 
@@ -127,7 +127,7 @@ class Inputs:
             del storage.example
 
     def emit_writes(self) -> None:
-        for storage in self._written:
+        for storage in self.written:
             storage.emit_writes()
 
     def flush(self) -> None:
@@ -138,5 +138,5 @@ class Inputs:
 
     def _catch_up(self) -> None:
         """Where the plain function can't start afresh, a failure must find earlier writes made."""
-        if any(storage.dirty for storage in self._written):
+        if any(storage.dirty for storage in self.written):
             self.flush()

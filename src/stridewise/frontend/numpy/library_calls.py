@@ -185,11 +185,13 @@ class _Call:
             self.operands.append(_operand(self.trace, value, any(value is x for x in self.written)))
         return self._slots[id(value)]
 
+    def extents(self) -> list[int]:
+        shapes = (x.traced.shape for x in self.operands if type(x.traced) is Array)
+        return list(dict.fromkeys(n for shape in shapes for n in shape if n not in (0, 1)))
+
     def varying_extents(self) -> list[int]:
         """Those to try the call at, if it involves a dynamic axis."""
-        extents = [
-            n for x in self.operands if type(x.traced) is Array for n in x.traced.shape if n not in (0, 1)
-        ]
+        extents = self.extents()
         symbolic: list[Any] = [
             n for n in (*extents, *leaves((self.described.args, self.described.kwargs))) if type(n) is Size
         ]
@@ -232,7 +234,11 @@ def call_library(trace: Trace, function: Any, args: tuple[Any, ...], kwargs: dic
         raise Untraceable(f"it changes an argument, and then what {call.name} returns depends on array data")
     if nodes and all(type(x.traced) is Symbol and x.traced.is_dynamic for x in call.operands):
         raise NeedsSize  # As for `np.hanning(n / 2)`, a float decides the result's shape.
-    tried = probing.trials(call.run, extents) if extents else [{}]
+    tried = (
+        probing.trials(call.run, extents, [n for n in call.extents() if n not in extents])
+        if extents
+        else [{}]
+    )
     examples, outcome = call.run(tried[0])
     found, (result, copies) = leaves(outcome), outcome
     traced = {id(copy): array for copy, array in zip(copies, call.written, strict=True)}

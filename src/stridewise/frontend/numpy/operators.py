@@ -86,7 +86,7 @@ def _is_borrowed(value: Any, frame: FrameType) -> bool:
 
 def _in_temporary(name: str, result: Any, operands: tuple[Any, Any], counts: tuple[int, int]) -> Any:
     """The result of an operator, in the memory order that NumPy's reuse of temporaries gives it."""
-    if not all(type(x) is Array and x.shape == operands[0].shape for x in (result, *operands)):
+    if not all(type(x) is Array and x.shape == result.shape for x in (result, *operands)):
         return result
     for side, x in enumerate(operands):
         owned = x.is_whole and not isinstance(x.storage, Input)

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -27,7 +27,7 @@ Trial = dict[int, int]
 
 _SMALL, _LARGER = 4, 260  # The least of those numbers: the second for calls like `np.partition(x, 100)`.
 _SPREAD = 19
-_MAX_TIED, _MAX_FACTORS = 8, 4
+_MAX_TIED, _MAX_FIXED, _MAX_FACTORS = 8, 2, 4
 
 
 def invented(alias: Alias, trial: Trial, invertible: bool) -> NumpyArray:
@@ -43,9 +43,11 @@ def invented(alias: Alias, trial: Trial, invertible: bool) -> NumpyArray:
     return array
 
 
-def trials(run: Callable[[Trial], Any], extents: Sequence[int]) -> list[Trial]:
-    """Sizes at which a call works. Raises its error if it needs two extents to be equal that are not."""
-    for least in (_SMALL, _LARGER):
+def trials(run: Callable[[Trial], Any], extents: Sequence[int], fixed: Collection[int]) -> list[Trial]:
+    """Sizes at which a call works. Raises its error if it needs an extent to equal another that it does not,
+    or one of the `fixed` extents of its operands."""
+    small, larger = (next(n for n in itertools.count(start) if n not in fixed) for start in (_SMALL, _LARGER))
+    for least in (small, larger):
         if _works(run, dict.fromkeys(extents, least)):
             groups = _equal_groups(run, extents, least)
             return [
@@ -57,7 +59,22 @@ def trials(run: Callable[[Trial], Any], extents: Sequence[int]) -> list[Trial]:
     values = (
         dict(zip(symbols.slots, spread, strict=True)) for spread in _spreads(len(symbols.slots), _LARGER)
     )
-    return [dict(zip(extents, sizes.Binding(symbols, each)(tuple(extents)), strict=True)) for each in values]
+    found = [dict(zip(extents, sizes.Binding(symbols, each)(tuple(extents)), strict=True)) for each in values]
+    if not _works(run, found[0]):
+        _note_fixed(run, dict.fromkeys(extents, small), fixed)
+        run(found[0])
+    return found
+
+
+def _note_fixed(run: Callable[[Trial], Any], trial: Trial, fixed: Collection[int]) -> None:
+    """Find the fewest extents that must have fixed sizes, and compare them with those, which ties them."""
+    for count in range(1, _MAX_FIXED + 1):
+        for chosen, numbers in itertools.product(
+            itertools.combinations(trial, count), itertools.product(fixed, repeat=count)
+        ):
+            if _works(run, trial | dict(zip(chosen, numbers, strict=True))):
+                sizes.equal(chosen[0], numbers[0])
+                return
 
 
 def _spreads(count: int, least: int) -> Iterator[list[int]]:

@@ -69,9 +69,17 @@ class Selection(Traced):
 
     dtype = property(lambda self: self.full.dtype)
     ndim = property(lambda self: self.mask.start + 1 + self.mask.trailing)
-    shape = property(refuse)
     size = property(lambda self: self.tracing.new(self.mask.over(self.tracing, self.full.shape)).sum().item())
-    __len__ = __iter__ = __getitem__ = __setitem__ = refuse
+    __iter__ = __getitem__ = __setitem__ = refuse
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        trace, extents, mask = self.tracing, self.tracing.shown(self.full.shape), self.mask
+        count = trace.new(mask.node).sum().item()
+        return *extents[: mask.start], count, *extents[len(extents) - mask.trailing :]
+
+    def __len__(self) -> Any:
+        return self.shape[0]
 
     def concrete(self, reason: str) -> NoReturn:
         refuse()
@@ -94,21 +102,40 @@ def nonzero(trace: Trace, a: Any) -> tuple[Selection, ...]:
     return tuple(Selection(trace.new(graph.iota(x.shape, i)), Mask(node, 0, 0)) for i in positions(x.shape))
 
 
+def _are_positions(items: tuple[Selection, ...]) -> bool:
+    """Whether these are the results of one `nonzero`, all in order."""
+    graph, mask = items[0].tracing.graph, items[0].mask
+    expected = [(mask, graph.iota(mask.node.shape, i)) for i in positions(mask.node.shape)]
+    return [(x.mask, x.full.read()) for x in items] == expected
+
+
 def as_mask(trace: Trace, key: Any) -> Any:
-    """A subscript in which the results of one `nonzero`, all in order, are replaced by its mask."""
+    """A subscript in which the results of one `nonzero` are replaced by its mask."""
     items = key if type(key) is tuple else (key,)
     places = [place for place, item in enumerate(items) if type(item) is Selection]
     if not places:
         return key
     start, mask = places[0], items[places[0]].mask
-    shape, end = mask.node.shape, start + len(mask.axes)
-    expected = [(mask, trace.graph.iota(shape, i)) for i in positions(shape)]
-    if places != list(range(start, end)) or [(x.mask, x.full.read()) for x in items[start:end]] != expected:
+    end = start + len(mask.axes)
+    if places != list(range(start, end)) or not _are_positions(items[start:end]):
         refuse()
     return (*items[:start], trace.new(mask.node), *items[end:])
 
 
+def looked_up(table: Array, indices: Selection) -> Any:
+    """`table[indices]`. The elements that are not selected may hold anything, so they look up the first."""
+    trace, mask = table.tracing, indices.mask
+    if table.shape[:1] == mask.node.shape and _are_positions((indices,)):
+        return table[trace.new(mask.node)]
+    if indices.dtype.kind not in "iu" or not table.size:
+        refuse()
+    safe = trace.call(np.where, trace.new(mask.over(trace, indices.full.shape)), indices.full, 0)
+    return Selection(table[safe], mask._replace(trailing=mask.trailing + table.ndim - 1))
+
+
 def call_on_selections(trace: Trace, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if function is np.take and len(args) == 2 and not kwargs:
+        return trace.call(np.ravel, args[0])[args[1]]
     first = next(x for x in args if type(x) is Selection)
     if function.__name__ in _FOLDS and first is args[0]:
         return _fold(trace, function, *args, **kwargs)

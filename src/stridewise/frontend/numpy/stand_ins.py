@@ -6,11 +6,13 @@ import functools
 import inspect
 import math
 import operator
+from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy._core._multiarray_umath import _array_converter  # type: ignore[import-not-found]
+from numpy._core.umath import _extobj_contextvar, _make_extobj
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from stridewise.errors import Untraceable
@@ -21,6 +23,7 @@ from stridewise.frontend.numpy.geometry import broadcast_shapes
 from stridewise.frontend.numpy.library_calls import call_on_numbers
 from stridewise.frontend.numpy.numbers import is_numeric, specimen
 from stridewise.frontend.numpy.operands import operand
+from stridewise.frontend.numpy.special import scipy_rule
 from stridewise.frontend.numpy.trace import MAKERS, FunctionStandIn, Trace, names
 from stridewise.frontend.numpy.tracer import Traced
 
@@ -37,7 +40,7 @@ _HARMLESS = frozenset(
         id,
         [
             *(getattr(np, name) for name in _ABSTRACT_TYPES.split()),
-            *(np.dtype, np.finfo, np.iinfo, np.ndindex, np.s_, np.index_exp, np._NoValue),
+            *(np.dtype, np.finfo, np.iinfo, np.ndindex, np.s_, np.index_exp, np._NoValue, _extobj_contextvar),
             *(normalize_axis_index, normalize_axis_tuple),
         ],
     )
@@ -58,11 +61,11 @@ def stand_in(trace: Trace, original: Any) -> Any | None:
         return FunctionStandIn(trace, np.concatenate)
     if original is _array_converter:
         return functools.partial(_Converter, trace)
-    if kind in _FUNCTION_TYPES and (_is_public(original) or original in MAKERS):
+    if kind in _FUNCTION_TYPES and (_is_public(original) or original in MAKERS or scipy_rule(original)):
         name = original.__name__
         return functools.partial(_refuse, name) if name in _IMPURE else FunctionStandIn(trace, original)
-    if original is np.errstate:
-        return _errstate
+    if original is np.errstate or original is _make_extobj:  # As a decorator, the first calls the second.
+        return functools.partial(_error_state, original)
     if original is np.broadcast:
         return functools.partial(_broadcast, trace)
     if issubclass(kind, type) and is_numeric(original):
@@ -82,10 +85,10 @@ def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:
     raise Untraceable(f"it calls np.{name}, which depends on more than its arguments or has side effects")
 
 
-def _errstate(**modes: Any) -> np.errstate:
+def _error_state(make: Callable[..., Any], **modes: Any) -> Any:
     if not all(mode in ("ignore", "warn", None) for mode in modes.values()):
         raise Untraceable("it asks NumPy to act on floating-point errors")
-    return np.errstate(**modes)
+    return make(**modes)
 
 
 def _broadcast(trace: Trace, *operands: Any) -> Any:

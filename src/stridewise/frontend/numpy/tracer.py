@@ -141,6 +141,10 @@ class Tracer(Traced):
     def __getitem__(self, key: Any) -> Any:
         return self.tracing.call(operator.getitem, self, key)
 
+    def __array_namespace__(self) -> Any:
+        module = sys.modules[self.tracing.array_type.__module__]
+        return self.tracing.session.computed(module, self.tracing.script.constant(module), module.__name__)
+
     def __copy__(self, memo: Any = None) -> Any:
         return self.copy("K")
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -144,14 +143,6 @@ BUILDERS: dict[np.ufunc, Builder] = {
     np.bitwise_count: composites.count_bits,
     umath.clip: composites.clip,  # type: ignore[attr-defined]
 }
-_SCIPY_BUILDERS = {"erf": _primitive("erf"), "erfc": _primitive("erfc"), "expit": composites.sigmoid}
-
-
-def scipy_rule(function: Any) -> Callable[..., Any] | None:
-    name = function.__name__
-    if name in _SCIPY_BUILDERS and id(getattr(sys.modules.get("scipy.special"), name, None)) == id(function):
-        return functools.partial(apply_ufunc, function, _SCIPY_BUILDERS[name])
-    return None
 
 
 @memoised
