@@ -14,16 +14,21 @@ from stridewise.fusion.nest import Access, Buffer, Kind, is_masked
 from stridewise.ir import sizes
 from stridewise.ir.dtypes import DType
 from stridewise.ir.index import Axis
-from stridewise.ir.layout import overlapping_axis
 from stridewise.schedule.operands import Parameter
 from stridewise.schedule.stages import Stage
 from stridewise.schedule.tree import BULK_ALIGNMENT, PIPELINE_DEPTH
-from stridewise.targets.tensor_map import MAX_REACHED, broken_rules, can_store, refuse
+from stridewise.targets.tensor_map import (
+    ALIGNMENT,
+    MAX_BOX,
+    MAX_RANK,
+    MAX_REACHED,
+    broken_rules,
+    can_store,
+    refuse,
+)
 
-MAX_BOX = 256
 _STEP_BYTES = 8 << 10  # Over all of a warp's operands.
 _STEPS = 8
-_MAX_RANK = 5
 
 
 class MapOperand(NamedTuple):
@@ -69,7 +74,7 @@ class Bulk(NamedTuple):
 def map_operand(access: Access, axes: list[Axis], box: tuple[int, ...], swizzle: int = 0) -> MapOperand:
     """A descriptor that obeys every rule but that of its array's address, which each launch checks."""
     (shape, strides), offset = _layout(access, axes), access.address.constant
-    broken = broken_rules(access.dtype.bits, shape, strides, box, swizzle, offset % 16)
+    broken = broken_rules(access.dtype.bits, shape, strides, box, swizzle, offset % ALIGNMENT)
     refuse("a kernel's TMA descriptor is illegal", broken)
     return MapOperand(access.buffer, offset, access.dtype, shape, strides, box, swizzle)
 
@@ -109,7 +114,7 @@ def _kernel_refusal(group: Group, axes: list[Axis], inner: frozenset[Axis]) -> s
         return "only the tile and row schedules have a copy pipeline"
     if len(inner) > 1 or len(axes) == len(inner) or (inner and axes[-1] is not group.largest.axes[-1]):
         return "the kernel's loops don't form rows"
-    return f"the kernel has more than {_MAX_RANK} axes" if len(axes) > _MAX_RANK else None
+    return f"the kernel has more than {MAX_RANK} axes" if len(axes) > MAX_RANK else None
 
 
 def refusals(access: Access, axes: list[Axis], masked: bool) -> Iterator[str]:
@@ -120,10 +125,9 @@ def refusals(access: Access, axes: list[Axis], masked: bool) -> Iterator[str]:
         yield "it is broadcast"
     else:
         shape, strides = _layout(access, axes)
-        box = (*[1] * (len(axes) - 1), 16)  # Boxes are whole multiples of this one.
-        yield from broken_rules(access.dtype.bits, shape, strides, box, address=access.address.constant % 16)
-        if overlapping_axis(shape, strides, access.dtype.size) is not None:
-            yield "its elements overlap"
+        box = (*[1] * (len(axes) - 1), ALIGNMENT)  # Boxes are whole multiples of this one.
+        start = access.address.constant % ALIGNMENT
+        yield from broken_rules(access.dtype.bits, shape, strides, box, address=start)
         if any(extent > MAX_REACHED for extent in shape):
             yield "it is too long for 32-bit coordinates"
 
@@ -133,7 +137,7 @@ def _steps(axes: list[Axis], whole_rows: bool, loads: list[Access], stores: list
     points, extent = max(_STEP_BYTES // element_bytes // MAX_BOX, 1) * MAX_BOX, axes[-1].extent
     rows, width = 1, MAX_BOX
     if len(axes) > 1 and sizes.is_static(extent) and extent <= MAX_BOX:
-        columns = width = sizes.round_up(extent, 16)
+        columns = width = sizes.round_up(extent, ALIGNMENT)
         rows = min(points // width, MAX_BOX)
     else:
         columns = sizes.round_up(extent, MAX_BOX) if whole_rows else points

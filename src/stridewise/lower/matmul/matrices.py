@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stridewise.ir.dtypes import F32, I32, DType
+from stridewise.ir.dtypes import F32, I32, I64, DType
 from stridewise.ir.kernel import Builder, Value, Variable
 from stridewise.schedule.matmul.tilings import Tiling
 from stridewise.targets.fragments import WARP, RowMap
@@ -19,7 +19,9 @@ class Thread(NamedTuple):
     warp: Value
 
     @staticmethod
-    def of(number: Value) -> Thread:
+    def current(builder: Builder) -> Thread:
+        """In its whole block."""
+        number = builder.emit("special", (), I64, 1, "thread").cast(I32)
         return Thread(number, number & WARP - 1, number >> 5)
 
 

@@ -58,8 +58,7 @@ class WarpgroupKernel:
         self.builder, self.schedule, self.matmul = builder, schedule, schedule.matmul
         self.tiling, demands = self.matmul.tiling, self.matmul.demands
         self.stage_bytes, self.warp_bytes = demands.stage_bytes(self.tiling), demands.warp_bytes(self.tiling)
-        self.chunks = self.tiling.stages * self.stage_bytes
-        self.barriers = self.chunks + CONSUMERS // WARP * self.warp_bytes
+        self.chunks, self.barriers = demands.starts(self.tiling)
         self.chunk_barriers = self.barriers + 2 * self.tiling.stages * _BARRIER
         self.copying = {factor.copying for each in self.matmul.passes for factor in each.factors}
         self.by_threads = self.copying != {Copying.BULK}
@@ -67,11 +66,11 @@ class WarpgroupKernel:
     def run(self) -> None:
         builder = self.builder
         builder.function.registers = _REGISTERS
-        thread = builder.emit("special", (), I64, 1, "thread").cast(I32)
+        thread, lane, warp = Thread.current(builder)
         with builder.when(thread.eq(0)):
             self._set_up()
         builder.effect("sync_block")
-        warp = builder.emit("uniform", (thread >> 5,), I32) - WARPGROUP // WARP
+        warp = builder.emit("uniform", (warp,), I32) - WARPGROUP // WARP
         kept = max(map(_PRODUCER_REGISTERS.__getitem__, self.copying))
         with builder.when(warp < 0):
             builder.effect("set_registers", (), kept)
@@ -79,7 +78,7 @@ class WarpgroupKernel:
                 self._produce(thread)
         with builder.otherwise():
             builder.effect("set_registers", (), _REGISTERS + (_REGISTERS - kept) // 2)
-            self._consume(thread & WARP - 1, warp)
+            self._consume(lane, warp)
 
     def _set_up(self) -> None:
         builder, stages = self.builder, self.tiling.stages
@@ -154,9 +153,7 @@ class WarpgroupKernel:
         chunks = Chunks(self.matmul, me, room, barrier)
         with self._tasks(team.cast(I64), tiling.teams) as (task, ring, follows, precedes):
             chunks.fetch(task)
-            if (
-                tiling.teams > 1
-            ):  # Besides keeping them apart, turns keep a team from being a whole lap early.
+            if tiling.teams > 1:  # Turns also keep a team from being a whole lap early.
                 with builder.when(follows):
                     builder.effect("sync_named", (team + 1,), CONSUMERS)
             sums: dict[Node, list[Variable]] = {}

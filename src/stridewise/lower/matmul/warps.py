@@ -22,8 +22,7 @@ _REGISTERS = 255
 
 def multiply_in_warps(builder: Builder, schedule: MatmulSchedule) -> None:
     builder.function.registers = _REGISTERS
-    thread, block = (builder.emit("special", (), I64, 1, name) for name in ("thread", "block"))
-    me, task = Thread.of(thread.cast(I32)), Task(schedule.matmul, block)
+    me, task = Thread.current(builder), Task(schedule.matmul, builder.emit("special", (), I64, 1, "block"))
     sums: dict[Node, list[Variable]] = {}
     for each in schedule.matmul.passes:
         if sums:

@@ -30,13 +30,14 @@ from stridewise.runtime import entry
 from stridewise.runtime.gpu.driver import Entries
 from stridewise.runtime.native import EntryPoints, runtime
 from stridewise.runtime.words import WORD, Cursor, Words, routine
+from stridewise.targets.tensor_map import MAX_RANK
 
 FAILED_ENTRY_SHIFT = 32
 """A driver's error reaches Python as its code, plus the number of the entry shifted by this much."""
 _RAISED = -1  # In place of such an error: Python has an exception already.
 
 _CONTEXT, _RAISE = range(len(Entries._fields), len(Entries._fields) + 2)
-_MAP_BYTES, _MAX_RANK = 128, 5
+_MAP_BYTES = 128
 _NO_INTERLEAVE, _L2_128_BYTES, _ZERO_FILL = 0, 2, 0
 # A CUlaunchConfig begins with 7 unsigned ints. These are the places of the words that follow them.
 _STREAM, _ATTRIBUTES, _ATTRIBUTE_COUNT, _CONFIG_WORDS = range(4, 8)
@@ -72,11 +73,11 @@ class _Launches:
         launches, most_parameters, most_maps = (self.table.read() for _ in range(3))
         self.parameters = Words(b.stack((most_parameters + 1) * WORD))
         self.maps = b.stack((most_maps + 1) * _MAP_BYTES) + (_MAP_BYTES - 1) & -_MAP_BYTES
-        self.box, self.steps = b.stack(_MAX_RANK * I32.size), b.stack(_MAX_RANK * I32.size)
+        self.box, self.steps = b.stack(MAX_RANK * I32.size), b.stack(MAX_RANK * I32.size)
         self.config, self.cluster = Words(b.stack(_CONFIG_WORDS * WORD)), b.stack(_ATTRIBUTE_BYTES)
         self.arguments = Words(b.stack((most_maps + 1) * WORD))  # A pointer to each of a kernel's arguments.
         self.parameters[0], self.arguments[0] = 0, self.parameters.address
-        _store_unsigned(b, self.steps, *[1] * _MAX_RANK)
+        _store_unsigned(b, self.steps, *[1] * MAX_RANK)
         with b.count(0, launches), b.when(b.atomic("load", b.parameters[3]).eq(0)):
             checks, misfits = self.table.read(), b.variable(0)
             with b.count(0, checks):

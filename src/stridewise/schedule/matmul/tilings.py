@@ -14,7 +14,7 @@ from stridewise.targets import Gpu
 from stridewise.targets.fragments import COLUMN, ELEMENT, ROW, SUMS, WARP, WARPGROUP
 
 CHUNK_ROWS = 16
-BARRIER_BYTES = 256
+_BARRIER_BYTES = 256
 _CHUNK_COLUMNS = 64
 _MIN_STAGES = 3
 _MAX_SUMS = 128  # In each thread's registers.
@@ -123,10 +123,14 @@ class Demands(NamedTuple):
         """A result takes the place of an operand."""
         return max(self.inputs, self.outputs) * self.slots(tiling) * tiling.chunk_bytes
 
+    def starts(self, tiling: Tiling) -> tuple[int, int]:
+        """In shared memory, of the warps' chunks, which follow the ring, and of the mbarriers after them."""
+        chunks = tiling.stages * self.stage_bytes(tiling)
+        return chunks, chunks + CONSUMERS // WARP * self.warp_bytes(tiling)
+
     def shared_bytes(self, tiling: Tiling, gpu: Gpu) -> int:
-        """The ring comes first, then each warp's chunks, then the mbarriers."""
-        rest = CONSUMERS // WARP * self.warp_bytes(tiling) + BARRIER_BYTES if gpu.has_warpgroups else 0
-        return tiling.stages * self.stage_bytes(tiling) + rest
+        chunks, barriers = self.starts(tiling)
+        return barriers + _BARRIER_BYTES if gpu.has_warpgroups else chunks
 
 
 class Problem(NamedTuple):
