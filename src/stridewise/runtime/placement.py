@@ -73,7 +73,7 @@ class Placement:
         if self.obstacle:
             raise DeviceError(self.obstacle)
         if self.emulate:
-            from stridewise.runtime.gpu.emulated import EmulatedLinker
+            from stridewise.runtime.gpu.emulated_linker import EmulatedLinker
 
             return EmulatedLinker(self.target, self.arrays, graph)
         if isinstance(self.arrays, GpuArrays):
