@@ -4,6 +4,7 @@ import gc
 import pickle
 import resource
 import sys
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -14,6 +15,7 @@ from stress.children import LONG, linux, long, run
 import stridewise as sw
 from stridewise.codegen import machine
 from stridewise.dispatch import cases
+from stridewise.ir.index import positions
 from stridewise.runtime import kernels
 
 SIZE = 1 << 18  # Large enough for both pools.
@@ -30,9 +32,13 @@ def busy(x, index):
     return y[::2], y[y.argsort()], x[index]
 
 
-@pytest.mark.parametrize("xp", [np, torch])
-def test_calls_leave_nothing_behind(xp):
-    function, x, good, bad = sw.jit(busy), xp.ones((20, 30)), xp.asarray([1]), xp.asarray([99])
+def through_the_backend(function):
+    return torch.compile(function, backend="stridewise", fullgraph=True)
+
+
+@pytest.mark.parametrize(("xp", "compiled"), [(np, sw.jit), (torch, sw.jit), (torch, through_the_backend)])
+def test_calls_leave_nothing_behind(xp, compiled):
+    function, x, good, bad = compiled(busy), xp.ones((20, 30)), xp.asarray([1]), xp.asarray([99])
 
     def call(times):
         for _ in range(times):
@@ -47,18 +53,32 @@ def test_calls_leave_nothing_behind(xp):
     assert later_blocks - blocks < 200 and later_references == references
 
 
-@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=long), True])
-def test_distinct_shapes_leave_nothing_behind(dynamic):
-    def plain(x):
-        return (x - x.mean())[1:]
+def with_a_dynamic_axis(function):
+    return sw.compile(function, sw.TensorSpec((None,), "float64"))
 
-    count = 10 * cases.MAX_LAYOUTS if LONG else cases.MAX_LAYOUTS  # The first round fills the caches.
-    function = sw.compile(plain, sw.TensorSpec((None,), "float64")) if dynamic else sw.jit(plain)
-    x, seen = np.ones(1 << 16), []
+
+def objects_kept_for_each_shape(xp, compiled, count):
+    """In a second round of shapes, since the first fills the caches."""
+    function, x = compiled(lambda x: (x - x.mean())[1:]), xp.ones(1 << 16, dtype=xp.float64)
+    seen = []
     for start in (20_000, 20_000 + count):
         assert not any(function(x[:size]).any() for size in range(start, start + count))
+        positions.cache_clear()  # It is bounded, but a short round does not fill it.
         seen.append(objects())
-    assert seen[1] - seen[0] < count // 2
+    return (seen[1] - seen[0]) / count
+
+
+@pytest.mark.parametrize(
+    ("xp", "compiled"),
+    [
+        pytest.param(np, sw.jit, marks=long),
+        (np, with_a_dynamic_axis),
+        (torch, with_a_dynamic_axis),
+        (torch, through_the_backend),
+    ],
+)
+def test_distinct_shapes_leave_nothing_behind(xp, compiled):
+    assert objects_kept_for_each_shape(xp, compiled, cases.MAX_LAYOUTS * (10 if LONG else 1)) < 0.5
 
 
 def test_code_is_unloaded_with_its_last_user():
@@ -129,6 +149,19 @@ def test_an_impossible_array_raises_what_numpy_raises(extent, kind):
             sw.jit(outer)(x)
 
 
+@pytest.mark.parametrize("extent", [1 << 25, 1 << 31, 1 << 32])
+@pytest.mark.parametrize("compiled", [sw.jit, through_the_backend])
+def test_an_impossible_tensor_raises_what_pytorch_raises(extent, compiled):
+    def outer(x):
+        return x[:, None] * x
+
+    torch.compiler.reset()
+    function, x = compiled(outer), torch.ones(1, dtype=torch.float64).expand(extent)
+    for each in (outer, function):
+        with pytest.raises(RuntimeError, match=r"allocate|overflow"):
+            each(x)
+
+
 def test_temporaries_whose_sizes_add_up_to_nothing_in_64_bits():
     def function(x):
         tables = [(x[:, None] * x + k).cumsum(0) for k in range(4)]
@@ -138,24 +171,56 @@ def test_temporaries_whose_sizes_add_up_to_nothing_in_64_bits():
         sw.jit(lambda x: function(x)[:5], strict=True)(np.broadcast_to(np.float32(1), 1 << 30))
 
 
-def run_out_of_memory():
-    def update(total, x):
-        total += 1
-        return [x + k for k in range(4)]
-
-    total, x = np.zeros(3), np.broadcast_to(1.0, 1 << 22)
-    program = sw.compile(update, total, x)
-    _, hard = resource.getrlimit(resource.RLIMIT_AS)
+def address_space():
     with open("/proc/self/statm") as sizes:
-        used = int(sizes.read().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (used + 5 * x.nbytes // 2, hard))
+        return int(sizes.read().split()[0]) * resource.getpagesize()
+
+
+def limit_address_space(size):
+    resource.setrlimit(resource.RLIMIT_AS, (size, resource.getrlimit(resource.RLIMIT_AS)[1]))
+
+
+def run_out_of_memory(library):
+    def update(begun, total, x):
+        begun += 1
+        parts = [x + k for k in range(4)]
+        total += 1
+        return parts
+
+    xp, error = {"numpy": (np, MemoryError), "torch": (torch, RuntimeError)}[library]
+    torch.set_num_threads(1)  # A thread's stack would count.
+    begun, total, x = xp.zeros(3), xp.zeros(3), xp.broadcast_to(xp.ones(1, dtype=xp.float64), (5 << 20,))
+    program = sw.compile(update, begun, total, x)
+    used = address_space()
+    limit_address_space(used + 5 * x.nbytes // 2)
     for _ in range(3):
-        with pytest.raises(MemoryError):
-            program(total, x)
-    resource.setrlimit(resource.RLIMIT_AS, (used + 5 * x.nbytes, hard))  # Too little, if those leaked.
-    assert [part[-1] for part in program(total, x)] == [1, 2, 3, 4] and total.tolist() == [1, 1, 1]
+        with pytest.raises(error):
+            program(begun, total, x)
+    assert xp is torch or not begun.any()  # On tensors it may get as far as the plain function would.
+    limit_address_space(used + 5 * x.nbytes)  # Too little, if those leaked.
+    assert [part[-1] for part in program(begun, total, x)] == [1, 2, 3, 4] and total.tolist() == [1, 1, 1]
 
 
 @linux
-def test_a_failed_allocation_changes_nothing():
-    run(run_out_of_memory, NUM_THREADS=1)
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_a_failed_allocation_changes_nothing(library):
+    run(run_out_of_memory, library, NUM_THREADS=1)
+
+
+def test_tracemalloc_sees_results_as_it_sees_numpys_own():
+    def traced():
+        domain = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+        return [trace.size for trace in tracemalloc.take_snapshot().filter_traces([domain]).traces]
+
+    function, x = sw.jit(lambda x: x - x.mean()), np.ones(SIZE)  # It has a temporary.
+    function(x)
+    tracemalloc.start()
+    try:
+        result = function(x)
+        assert traced() == [x.nbytes]
+        result.resize(10, refcheck=False)
+        assert traced() == [80]
+        del result
+        assert traced() == []
+    finally:
+        tracemalloc.stop()

@@ -9,6 +9,8 @@ from __future__ import annotations
 import mmap
 import os
 
+from numpy.lib import tracemalloc_domain
+
 from stridewise.ir.kernel import Builder, Function, Value
 from stridewise.runtime.words import WORD, Words, routine
 from stridewise.schedule.tree import LINE
@@ -34,7 +36,7 @@ class Pool:
     def __init__(self) -> None:
         self._remove = _remove()
         self._trim = self._build_trim()
-        self.malloc = self._build_malloc()
+        self.malloc = _traced(self._build_take())
         self.free = self._build_free()
         self.calloc = self._build_calloc()
         self.realloc = self._build_realloc()
@@ -48,9 +50,10 @@ class Pool:
             b.call("free", Words(b.call(self._remove, 0))[_START])
         return b.function
 
-    def _build_malloc(self) -> Function:
-        b = routine("pool_malloc", 2)
-        pool, size = Words(b.symbol(SYMBOL)), b.parameters[1]
+    def _build_take(self) -> Function:
+        """take(bytes): the data of a kept block or a new one, or null."""
+        b = routine("take", 1)
+        pool, size = Words(b.symbol(SYMBOL)), b.parameters[0]
         with b.when(size < _SMALLEST):
             b.leave(_carve(b, size, b.call("malloc", size + 2 * LINE), LINE, b.value(0)))
         with b.count(0, pool[COUNT]) as age:
@@ -77,6 +80,7 @@ class Pool:
         pool, data = Words(b.symbol(SYMBOL)), b.parameters[1]
         with b.when(data.eq(0)):
             b.leave()
+        b.call("PyTraceMalloc_Untrack", tracemalloc_domain, data)
         size = Words(data)[_CAPACITY]
         with b.when((size < _SMALLEST) | (size > pool[LIMIT])):
             b.leave(b.call("free", Words(data)[_START]))
@@ -103,6 +107,16 @@ class Pool:
             b.call(self.free, 0, old, 0)
         b.leave(data)
         return b.function
+
+
+def _traced(take: Function) -> Function:
+    """NumPy tells tracemalloc of the data that it allocates, but the launcher goes around NumPy."""
+    b = routine("pool_malloc", 2)
+    data = b.call(take, b.parameters[1])
+    with b.when(data.ne(0)):
+        b.call("PyTraceMalloc_Track", tracemalloc_domain, data, b.parameters[1])
+    b.leave(data)
+    return b.function
 
 
 def _remove() -> Function:
