@@ -14,7 +14,8 @@ from benchmarks.stress.loops import LOOPS
 
 _JOBS = ("compile", "refusal", "crowding", "idleness", "interruption", "growth")
 _LIBRARIES, _OPS = ("numpy", "torch"), ("500", "5000", "50000")
-_SIZES, _LIVES = ("200000", "2000000", "20000000"), ("calls", "shapes", "dynamic shapes")
+_SIZES = ("200000", "2000000", "20000000")
+_LIVES = ("calls", "shapes", "dynamic shapes", "torch.compile calls", "torch.compile shapes")
 _LONE_FIGURES = {
     "refusal": "To refuse an endless loop",
     "idleness": "CPU time in an idle second",
@@ -26,10 +27,12 @@ def _records(options: argparse.Namespace) -> Iterator[Record]:
     cases = {
         "compile": list(itertools.product(options.loop, options.ops)),
         "crowding": [("", size) for size in _SIZES],
-        "growth": [(life, "") for life in _LIVES],
+        "growth": [(life, "") for life in options.growth],
     }
     for job, library in itertools.product(options.job, options.arrays):
         for workload, size in cases.get(job, [("", "")]):
+            if workload.startswith("torch") and library != "torch":
+                continue
             with (
                 tempfile.TemporaryDirectory() as cache,
                 Process("benchmarks.stress.jobs", {"STRIDEWISE_CACHE_DIR": cache}) as process,
@@ -75,7 +78,7 @@ def _crowding_row(record: Record) -> list[str]:
 
 
 def main() -> int:
-    filters = {"job": _JOBS, "arrays": _LIBRARIES, "loop": tuple(LOOPS), "ops": _OPS}
+    filters = {"job": _JOBS, "arrays": _LIBRARIES, "loop": tuple(LOOPS), "ops": _OPS, "growth": _LIVES}
     options = cli.parser("benchmarks.stress", __doc__, **filters).parse_args()
     return cli.conduct(_records(options), _render, options.json)
 

@@ -106,9 +106,14 @@ def _growth(request: Record) -> Figures:
     def centre(x: Any) -> Any:
         return x - x.mean()
 
-    is_dynamic = request.workload == "dynamic shapes"
-    function = sw.compile(centre, sw.TensorSpec((None,), "float64")) if is_dynamic else sw.jit(centre)
-    sizes = [5000] * _CALLS if request.workload == "calls" else list(range(20_000, 20_000 + _SHAPES))
+    route, _, life = request.workload.rpartition(" ")
+    compilers: dict[str, Callable[[], Any]] = {
+        "": lambda: sw.jit(centre),
+        "dynamic": lambda: sw.compile(centre, sw.TensorSpec((None,), "float64")),
+        "torch.compile": lambda: xp.compile(centre, backend="stridewise"),
+    }
+    function = compilers[route]()
+    sizes = [5000] * _CALLS if life == "calls" else list(range(20_000, 20_000 + _SHAPES))
     marks = []
     for half in (sizes[::2], sizes[1::2]):
         for size in half:
