@@ -1,6 +1,7 @@
 """NVIDIA's own assembler accepts the kernels, with no spills and with the wide loads intact."""
 
 import itertools
+import random
 import re
 import subprocess
 from importlib import metadata
@@ -8,6 +9,8 @@ from importlib import metadata
 import numpy as np
 import pytest
 from backend.workloads import WORKLOADS
+from programs import NAMESPACE, random_program
+from stress.children import LONG
 
 import stridewise as sw
 from stridewise import targets
@@ -18,13 +21,33 @@ PTXAS = next(file.locate() for file in metadata.files("nvidia-cuda-nvcc") if fil
 CONTIGUOUS = {"softmax", "layer_norm", "cross_entropy", "layer_norm_backward", "rope", "pointwise", "whole"}
 
 
-def assemble(ptx, target, folder):
+def run_ptxas(ptx, target, folder):
+    """What it says of the kernels."""
     (folder / "kernel.ptx").write_text(ptx)
     command = [PTXAS, "-v", "-arch", target, "kernel.ptx"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert set(re.findall(r"(\d+) bytes (?:spill|stack)", done.stderr)) == {"0"}
-    assert "(C75" not in done.stderr  # It has serialised a warpgroup's products, or ignored its registers.
+    return done.stderr
+
+
+def assemble(ptx, target, folder):
+    said = run_ptxas(ptx, target, folder)
+    assert set(re.findall(r"(\d+) bytes (?:spill|stack)", said)) == {"0"}
+    assert "(C75" not in said  # It has serialised a warpgroup's products, or ignored its registers.
+    assert "bytes smem" not in said  # Static shared memory would take from what a launch may ask for.
+    if "setmaxnreg" in ptx:  # With fewer, warpgroups would wait for ever for the registers that they ask for.
+        assert "Used 168 registers" in said
+
+
+@pytest.mark.parametrize("seed", range(400 if LONG else 8))
+def test_random_programs_assemble(seed, tmp_path):
+    """The emulator may take PTX that the driver would not."""
+    rng, target = random.Random(seed), ("sm_80", "sm_90a", "sm_100", "sm_120")[seed % 4]
+    program = random_program(rng, rng.randint(3, 10))
+    function, tma = program.function(NAMESPACE | {"nn": sw.nn}), "auto" if target == "sm_80" else "always"
+    compiled = sw.compile(function, *program.args, target=target, tma=tma, strict=True)
+    said = run_ptxas(compiled.source("asm"), target, tmp_path)
+    assert said.count("Compiling entry") == len(compiled.kernels)
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
