@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from stridewise.frontend import layers
+from stridewise.frontend import composites, layers
 from stridewise.frontend.composites import Term
 from stridewise.frontend.layers import Rows
 from stridewise.frontend.torch.rules import Site, Unsupported, axes_of, rule, wide
@@ -60,6 +60,16 @@ def layer_norm(
     return layers.affine(standard, weight and site.term(weight), bias and site.term(bias)), mean, scale
 
 
+def _saved_mean(site: Site, x: Term, rows: Rows, mean: Tensor) -> Term:
+    """PyTorch's tracer may round it to 16 bits where eager does not, which can swamp the deviations."""
+    return rows.mean(x) if mean.dtype.is_half else _per_row(site, rows, mean)
+
+
+def _per_row(site: Site, rows: Rows, statistic: Tensor) -> Term:
+    shape = tuple(rows.shape[axis] for axis in rows.others.axes)
+    return Term(site.graph, site.graph.reshape(site.own(statistic).node, shape))
+
+
 @rule("native_layer_norm_backward")
 def layer_norm_backward(
     site: Site, grad: Tensor, x: Tensor, normalized: Shape, mean: Tensor, scale: Tensor, weight: Any, *_: Any
@@ -67,11 +77,17 @@ def layer_norm_backward(
     def full(tensor: Tensor) -> Term:
         return site.term(tensor, wide(x.dtype), x.shape)
 
-    rows = _trailing(site, x, normalized)
-    standard, g = (full(x) - full(mean)) * full(scale), full(grad)
+    rows, g = _trailing(site, x, normalized), full(grad)
+    standard = (full(x) - rows.spread(_saved_mean(site, full(x), rows, mean))) * full(scale)
     inner = layers.affine(g, weight and full(weight), None)
     centred = inner - rows.spread(rows.mean(inner)) - standard * rows.spread(rows.mean(inner * standard))
     return centred * full(scale), rows.others.fold("add", g * standard), rows.others.fold("add", g)
+
+
+def _channels(site: Site, x: Tensor) -> Rows:
+    if 0 in x.shape:
+        raise Unsupported
+    return Rows(site.graph, x.shape, (1,)).others
 
 
 @rule("_native_batch_norm_legit_no_training")
@@ -83,6 +99,65 @@ def batch_norm(site: Site, x: Tensor, *parameters: Any) -> tuple[Term | None, ..
     if site.device.type == "cpu":  # Only a GPU saves the statistics for the backward pass.
         return result, None, None
     return result, mean, 1 / (variance + eps).apply("sqrt")
+
+
+@rule("_native_batch_norm_legit_functional")
+def training_batch_norm(site: Site, x: Tensor, *parameters: Any) -> tuple[Term | None, ...]:
+    *per_channel, is_training, momentum, eps = parameters
+    weight, bias, old_mean, old_variance = (p and site.own(p, wide(x.dtype)) for p in per_channel)
+    if not is_training:
+        return *batch_norm(site, x, *per_channel, momentum, eps), old_mean, old_variance
+    rows, value = _channels(site, x), site.own(x)
+    mean = rows.mean(value)
+    variance, unbiased = (
+        Term(site.graph, composites.variance(site.graph, value.node, rows.axes, None, lost))
+        for lost in (0, 1)
+    )
+    return (
+        layers.batch_norm(value, rows, mean, variance, weight, bias, eps),
+        mean,
+        1 / (variance + eps).apply("sqrt"),
+        mean * momentum + old_mean * (1 - momentum),
+        unbiased * momentum + old_variance * (1 - momentum),
+    )
+
+
+@rule("native_batch_norm_backward")
+def batch_norm_backward(site: Site, grad: Tensor, x: Tensor, weight: Any, *rest: Any) -> tuple[Term, ...]:
+    running_mean, running_variance, saved_mean, saved_scale, is_training, eps, _ = rest
+    rows, value, g = _channels(site, x), site.own(x), site.own(grad)
+    if is_training:
+        mean, scale = _saved_mean(site, value, rows, saved_mean), site.own(saved_scale)
+    else:
+        mean, scale = site.own(running_mean), 1 / (site.own(running_variance) + eps).apply("sqrt")
+    centred = value - rows.spread(mean)
+    slope = g - rows.spread(rows.mean(g)) - centred * rows.spread(rows.mean(g * centred) * scale * scale)
+    gain = rows.spread(layers.affine(scale, weight and site.own(weight), None))
+    return (slope if is_training else g) * gain, rows.fold("add", g * centred) * scale, rows.fold("add", g)
+
+
+@rule("native_group_norm_backward")
+def group_norm_backward(
+    site: Site, grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Any, *rest: Any
+) -> tuple[Term, ...]:
+    """It sums over each channel of each sample first, so that all three gradients share one pass."""
+    (batch, channels, _, groups, _), graph = rest, site.graph
+    if 0 in x.shape:
+        raise Unsupported
+    shape = (batch, groups, channels // groups, *x.shape[2:])
+    rows, planes = (Rows(graph, shape, tuple(range(first, len(shape)))) for first in (2, 3))
+    members, samples = Rows(graph, shape[:3], (2,)), Rows(graph, shape[:3], (0,))
+    value, g = (Term(graph, graph.reshape(site.own(tensor).node, shape)) for tensor in (x, grad))
+    gain = samples.spread(_per_row(site, samples, weight)) if weight else site.term(1, g.dtype, shape[:3])
+    centred, r = value - rows.spread(_saved_mean(site, value, rows, mean)), site.own(scale)
+    offset, tilt = (members.mean(planes.mean(each) * gain) * r for each in (g, g * centred))
+    slope = (
+        g * planes.spread(gain * members.spread(r))
+        - rows.spread(offset)
+        - centred * rows.spread(tilt * r * r)
+    )
+    by_weight = planes.fold("add", g * centred) * members.spread(r)
+    return slope, samples.fold("add", by_weight), samples.fold("add", planes.fold("add", g))
 
 
 # Negative log-likelihood

@@ -10,8 +10,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stridewise.frontend.composites import Term, clamped_index
+from stridewise.frontend.layers import Rows
 from stridewise.frontend.torch.rules import Site, Unsupported, rule
 from stridewise.frontend.torch.values import Tensor
+from stridewise.ir import sizes
 from stridewise.ir.dtypes import I64
 from stridewise.ir.graph import Node
 from stridewise.ir.index import dot, positions
@@ -89,7 +91,20 @@ def _average_pool(rank: int, site: Site, x: Tensor, *geometry: Any) -> Term:
     return total / count
 
 
+def _average_pool_backward(rank: int, site: Site, grad: Tensor, x: Tensor, *geometry: Any) -> Term:
+    """For windows that tile `x`, and are at most 2 wide. PyTorch is faster on wider ones."""
+    windows, divisor = Windows(site, rank, *geometry[:3]), geometry[-1]
+    pairs = list(zip(grad.shape[-rank:], windows.kernel, strict=True))
+    is_tiling = windows.stride == windows.kernel and not any(windows.padding) and windows.kernel[-1] <= 2
+    if not is_tiling or not sizes.same_shape([count * taps for count, taps in pairs], x.shape[-rank:]):
+        raise Unsupported
+    shape = (*x.shape[:-rank], *itertools.chain(*pairs))
+    tiles = Rows(site.graph, shape, tuple(range(x.ndim - rank + 1, len(shape), 2)))
+    return tiles.spread(site.own(grad) / (divisor or math.prod(windows.kernel)))
+
+
 for _rank in (2, 3):
+    rule(f"avg_pool{_rank}d_backward")(functools.partial(_average_pool_backward, _rank))
     rule(f"max_pool{_rank}d_with_indices")(functools.partial(_max_pool, _rank))
     rule(f"max_pool{_rank}d_with_indices_backward")(functools.partial(_max_pool_backward, _rank))
     rule(f"avg_pool{_rank}d")(functools.partial(_average_pool, _rank))
