@@ -166,7 +166,7 @@ def test_a_write_shows_through_another_storage_over_the_same_memory(write, mode)
     with mode():
         with pytest.warns(sw.FallbackWarning):
             assert_close(over_one_array(compiled(f, strict=False), 0, 7), over_one_array(f, 0, 7), exact=True)
-        with pytest.raises(sw.StridewiseError, match="separate tensors"):
+        with pytest.raises(sw.StridewiseError, match="another argument reaches"):
             over_one_array(compiled(f), 0, 7)
 
 

@@ -44,6 +44,73 @@ def test_a_convolutional_network_updates_its_statistics():
     assert_close(*outcomes)
 
 
+NORMS = {
+    "BatchNorm1d": lambda: (nn.BatchNorm1d(6), (7, 6)),
+    "BatchNorm2d": lambda: (nn.BatchNorm2d(6, momentum=0.3), (4, 6, 3, 5)),
+    "frozen": lambda: (nn.BatchNorm2d(6).eval(), (4, 6, 3, 5)),
+    "GroupNorm": lambda: (nn.GroupNorm(2, 6), (4, 6, 3, 5)),
+    "LayerNorm": lambda: (nn.LayerNorm(32), (7, 32)),
+}
+
+
+def trained(model, x, wrap):
+    model, x = copy.deepcopy(model), x.clone().requires_grad_()
+    y = wrap(model)(x)
+    y.backward(torch.linspace(-1, 2, y.numel()).reshape(y.shape).sin().to(y.dtype))
+    return y, x.grad, list(model.buffers()), [p.grad for p in model.parameters()]
+
+
+@pytest.mark.parametrize("name", ["BatchNorm1d", "BatchNorm2d", "frozen", "GroupNorm"])
+def test_norms_train_at_symbolic_sizes(name):
+    model, shape = NORMS[name]()
+    x = torch.randn(shape)
+    nn.init.normal_(model.weight)
+    assert_close(trained(model, x, lambda m: compiled(m, dynamic=True)), trained(model, x, lambda m: m))
+
+
+@pytest.mark.parametrize("name", ["BatchNorm2d", "GroupNorm", "LayerNorm"])
+def test_a_norm_of_bfloat16_keeps_the_digits_of_its_mean(name):
+    model, shape = NORMS[name]()
+    x = (torch.randn(shape) + 100).bfloat16()
+    got, want = trained(model, x, sw.jit), trained(model, x.float(), lambda m: m)
+    torch.testing.assert_close(got[-1], want[-1], rtol=0.02, atol=0.03)
+
+
+def test_the_gradient_of_average_pooling():
+    assert_same(lambda x: (F.avg_pool2d(x, (4, 2)), F.avg_pool3d(x, 2, divisor_override=3)), leaf(3, 2, 4, 6))
+
+
+WRAPS = [sw.jit]
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_an_unused_result_adds_nothing_to_a_gradient(wrap):
+    def f(x, y):
+        top, bottom = x.chunk(2)
+        return x.argmax(), (x * 2).T, x[0], x.sqrt() + y, bottom.log(), top * 3
+
+    def gradients(run):
+        x, y = torch.tensor([[0.0, 1], [2, 0]], requires_grad=True), leaf(2)
+        return [torch.autograd.grad(run(x, y)[k].sum(), (x, y), allow_unused=True) for k in (1, 5, 3, 1)]
+
+    torch.testing.assert_close(gradients(wrap(f)), gradients(f))
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_an_incoming_gradient_may_be_sparse(wrap):
+    x = leaf(3, 2)
+    F.embedding(torch.tensor([1]), wrap(lambda x: x * 2)(x), sparse=True).sum().backward()
+    assert x.grad.tolist() == [[0, 0], [2, 2], [0, 0]]
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_second_and_batched_derivatives_are_refused(wrap):
+    with pytest.raises(sw.StridewiseError, match="vectorize"):
+        torch.autograd.functional.jacobian(wrap(lambda x: x.sin()), torch.ones(2), vectorize=True)
+    with pytest.raises(sw.StridewiseError, match="create_graph"):
+        torch.autograd.functional.hessian(wrap(lambda x: x.sin().sum()), torch.ones(2))
+
+
 def test_autocast():
     def f(x, w):
         with torch.autocast("cpu", torch.bfloat16):

@@ -6,7 +6,6 @@ Others may come to share it in a later call, and two storages may lie over the s
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,9 +13,9 @@ import torch
 from torch import fx
 from torch._subclasses import FakeTensor
 
-from stridewise.errors import FallbackWarning, StridewiseError
 from stridewise.frontend.torch.overlap import overlap_test, span_of, write_overlaps
 from stridewise.options import Options
+from stridewise.pytorch.eager import uncompiled
 
 Test = Callable[[Sequence[Any]], bool]
 _storage = torch._C._storage_id  # type: ignore[attr-defined]
@@ -58,14 +57,5 @@ def guarded(
     compiled: Callable[..., Any], is_foreseen: Test, module: fx.GraphModule, options: Options
 ) -> Callable[..., Any]:
     """Runs Dynamo's graph eagerly for the calls that fail the test."""
-    problem = "a graph changes an argument whose memory another argument reaches"
-
-    def run(*inputs: Any) -> Any:
-        if is_foreseen(inputs):
-            return compiled(*inputs)
-        if options.strict:
-            raise StridewiseError(f"{problem}, which strict=True can't follow. Pass separate tensors.")
-        warnings.warn(f"{problem}, so this call runs uncompiled", FallbackWarning, stacklevel=1)
-        return module(*inputs)
-
-    return run
+    eager = uncompiled(module, "a graph changes an argument whose memory another argument reaches", options)
+    return lambda *inputs: compiled(*inputs) if is_foreseen(inputs) else eager(*inputs)

@@ -31,6 +31,7 @@ from stridewise.frontend.products import Products
 from stridewise.frontend.torch.overlap import overlap_test, span_of
 from stridewise.options import Options
 from stridewise.pipeline import TracedCompilation
+from stridewise.pytorch import gradients
 from stridewise.pytorch.compiled import CompiledGraph, compile_aten, donating_nothing
 from stridewise.pytorch.observed import Observable
 from stridewise.pytorch.subject import Subject
@@ -73,7 +74,8 @@ def compile_call(
     function: Callable[..., Any], trace: Tracer, options: Options, products: Products
 ) -> TracedCompilation:
     """With gradients, the compilation is that of the forward graph. Raises Refusal."""
-    with compile_lock, donating_nothing():  # PyTorch's tracers patch state that all threads share.
+    # PyTorch's tracers patch state that all threads share.
+    with compile_lock, donating_nothing(), gradients.like_eager():
         return _compile_call(function, trace, options, products)
 
 
@@ -162,11 +164,13 @@ def _needs_no_wrapper(library: TorchTracing, tensors: Sequence[torch.Tensor]) ->
     """Whether every result is a fresh tensor, autograd has no part, and no input changed its layout."""
     inputs, results = list(library.inputs.values()), library.results
     fresh = set(map(_storage, results)) - set(map(_storage, inputs))
-    gradients = any(
+    has_gradients = any(
         tensor.requires_grad for tensor in (*results, *map(library.inputs.__getitem__, library.changed()))
     )
     return (
-        len(fresh) == len(results) and not gradients and [*map(_layout, tensors)] == [*map(_layout, inputs)]
+        len(fresh) == len(results)
+        and not has_gradients
+        and [*map(_layout, tensors)] == [*map(_layout, inputs)]
     )
 
 

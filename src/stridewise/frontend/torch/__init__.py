@@ -3,7 +3,7 @@
 record, decompose, strides       an FX graph -> a Listing of the ops that we keep
 listing                          that Listing, which is what the disk cache holds
 importer, extents, values,       a Listing and one call's inputs -> a graph
-library, overlap
+library, overlap, unused
 rules                            the table of rules
 pointwise, reductions, views,    the rules
 indexing, networks, pooling,

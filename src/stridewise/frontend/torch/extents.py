@@ -7,13 +7,15 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from stridewise.frontend.torch.listing import DTYPES, Extent, Listing, Meta
 from stridewise.frontend.torch.rules import Unsupported
 from stridewise.frontend.torch.values import Storage
 from stridewise.ir import sizes
 from stridewise.ir.layout import Layout
+
+_Found = TypeVar("_Found")
 
 Measure = Callable[[Sequence[Any]], int]
 """Reads a number off the inputs."""
@@ -51,7 +53,7 @@ class Extents:
             measures.append(measure)
         return self.symbols.new(len(self._inputs) + len(measures) - 1 if method else slot, hint)
 
-    def assume(self, measure: Measure) -> int:
+    def assume(self, measure: Callable[[Sequence[Any]], _Found]) -> _Found:
         """Specialise on something about the inputs that nobody else guards."""
         found = measure(self._inputs)
         self.assumptions.append(lambda inputs: measure(inputs) == found)

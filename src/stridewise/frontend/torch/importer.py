@@ -15,7 +15,7 @@ from torch._ops import OpOverload
 
 from stridewise.frontend.composites import Term
 from stridewise.frontend.products import Products
-from stridewise.frontend.torch import library, overlap, random, views
+from stridewise.frontend.torch import library, overlap, random, unused, views
 from stridewise.frontend.torch.extents import Extents, Measure
 from stridewise.frontend.torch.listing import (
     DTYPES,
@@ -68,6 +68,11 @@ class _Importer:
         self.graph = Graph(self.extents.symbols if listing.symbols else None)
         self.values: list[Any] = []
         self._mutations: list[tuple[Instruction, Any, Any]] = []
+        self._skipped: set[int] = set()
+        if len(listing.gradients) > 1:
+            self._skipped = unused.skipped_values(
+                listing, self.extents.assume(lambda _: unused.CURRENT.arrived)
+            )
 
     def run(self) -> Imported:
         self._admit_inputs()
@@ -76,7 +81,7 @@ class _Importer:
             self.graph.origin = instruction.origin
             self.values.append(self._execute(instruction, len(self.values) not in forced))
         self.graph.origin = None
-        outputs = self._export(map_nested(self._operand, self.listing.outputs))
+        outputs = self._export(map_nested(self._output, self.listing.outputs))
         self._mutate()
         self._note_overlap()
         return Imported(self.graph, outputs, self.extents.measures, self.extents.assumptions)
@@ -148,6 +153,18 @@ class _Importer:
             return self.extents.size(arg.value) if hasattr(arg.value, "free_symbols") else arg.value
         return arg
 
+    def _is_skipped(self, arg: Any) -> bool:
+        return type(arg) is Ref and arg.number in self._skipped and type(self._operand(arg)) is Tensor
+
+    def _output(self, arg: Any) -> Any:
+        return None if self._is_skipped(arg) else self._operand(arg)
+
+    def _joined(self, arg: Any) -> Any:
+        x = self._operand(arg)
+        if self._is_skipped(arg):
+            return Tensor(x.storage, x.layout, self.graph.constant(0, x.dtype, x.shape))
+        return x
+
     # Instructions
 
     def _whole_storage_copies(self) -> Iterator[int]:
@@ -170,13 +187,14 @@ class _Importer:
                 yield from copies
 
     def _offset_of(self, slot: int) -> int:
-        return self.extents.assume(lambda inputs: inputs[slot].storage_offset())
+        return self.extents.assume(lambda inputs: int(inputs[slot].storage_offset()))
 
     def _execute(self, instruction: Instruction, may_generate: bool) -> Any:
         target, result = instruction.target, instruction.result
         if type(result) is Known:
             return self._operand(result)
-        args, kwargs = map_nested(self._operand, (instruction.args, instruction.kwargs))
+        operand = self._joined if self._skipped and target in unused.JOINS else self._operand
+        args, kwargs = map_nested(operand, (instruction.args, instruction.kwargs))
         if target is operator.getitem and type(args[0]) is list:
             return args[0][args[1]]
         if target is relayout:

@@ -72,6 +72,7 @@ class Listing:
     symbols: dict[Extent, tuple[Any, ...]] = field(default_factory=dict)
     # By position, the outputs whose axes eager would order otherwise than their Meta does.
     orders: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    gradients: list[int] = field(default_factory=list)  # The slots of a backward graph's incoming ones.
     # False if nothing has guarded the inputs' layouts, as in a backward graph.
     guarded: bool = True
     disjoint: bool = False  # Whether the caller checks that no written input overlaps another.

@@ -41,6 +41,7 @@ from stridewise.ir.graph import Origin
 
 _MAX_PIECES = 400  # For each result. Beyond that, compiling costs more than fusion saves.
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_GRADIENT = re.compile(r"tangents_\d+")
 _NUMBERS = {torch.SymBool: Unknown.BOOL, torch.SymInt: Unknown.INT, torch.SymFloat: Unknown.FLOAT}
 
 
@@ -62,6 +63,7 @@ class _Recorder:
         self._orders = EagerOrders()
         placeholders = module.graph.find_nodes(op="placeholder")
         self._bind_symbols([node.meta.get("val") for node in placeholders])
+        self.listing.gradients = [k for k, x in enumerate(placeholders) if _GRADIENT.fullmatch(x.name)]
         for node in placeholders:
             self._refs[node] = Ref(len(self.listing.inputs))
             value = self.describe(node.meta.get("val"))
