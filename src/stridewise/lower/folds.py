@@ -6,6 +6,7 @@ carries the rounding errors of those additions, so a sum is as accurate as one b
 
 from __future__ import annotations
 
+from stridewise.ir.dtypes import F32, F64
 from stridewise.ir.kernel import Builder, Value, Variable
 from stridewise.ir.ops import identity
 from stridewise.lower import math
@@ -18,9 +19,12 @@ BLOCK = 16
 
 def narrow(combiner: str, vector: Value, lanes: int) -> Value:
     """Fold a vector's halves together until it has `lanes` lanes."""
-    while vector.lanes > lanes:
-        vector = math.apply(combiner, *halves(vector))
-    return vector
+    # Testing for NaN once, beside the folds, takes it off their chain of latencies.
+    tests_once = combiner in ("min", "max") and vector.dtype in (F32, F64) and lanes == 1 and vector.lanes > 4
+    combine, result = vector.builder.op if tests_once else math.apply, vector
+    while result.lanes > lanes:
+        result = combine(combiner, *halves(result))
+    return vector.ne(vector).any().select(float("nan"), result) if tests_once else result
 
 
 def only_live(combiner: str, value: Value, live: Value | None) -> Value:
@@ -28,7 +32,7 @@ def only_live(combiner: str, value: Value, live: Value | None) -> Value:
 
 
 class Accumulator:
-    def __init__(self, builder: Builder, fold: Fold, lanes: int) -> None:
+    def __init__(self, builder: Builder, fold: Fold, lanes: int, in_blocks: bool) -> None:
         self.builder, self.combiner, self.dtype = builder, fold.combiner, fold.value.dtype
         self.total = self._start(lanes)
         self.block = self.total
@@ -36,7 +40,7 @@ class Accumulator:
         if self.combiner == "add" and self.dtype.is_float:
             if fold.running:
                 self.total.set(-0.0)  # A scan begins with its first element, whatever its sign.
-            else:
+            elif in_blocks:
                 self.error = self._start(lanes)
 
     def _start(self, lanes: int) -> Variable:
@@ -46,7 +50,7 @@ class Accumulator:
         self.block = self._start(lanes)
 
     def add(self, value: Value) -> Value:
-        result = math.apply(self.combiner, self.block.get(), value)
+        result = math.apply(self.combiner, value, self.block.get())  # So `max` tests the value for NaN.
         self.block.set(result)
         return result
 
@@ -59,9 +63,9 @@ class Accumulator:
         self.total.set(result)
         self.block = self.total
 
-    def result(self, lanes: int) -> Value:
+    def result(self) -> Value:
         total = self.total.get()
         if self.error is not None:
             error = self.error.get()
             total = error.eq(error).select(total + error, total)  # An infinite total has a NaN error.
-        return narrow(self.combiner, total, lanes)
+        return total

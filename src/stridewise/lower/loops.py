@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,9 +12,10 @@ from stridewise.fusion.nest import cost_of
 from stridewise.ir.graph import Node, reachable
 from stridewise.ir.kernel import Builder, Function, Memory, Operand, Space, Value, Variable
 from stridewise.lower import math, memory
-from stridewise.lower.folds import BLOCK, Accumulator, only_live
+from stridewise.lower.folds import BLOCK, Accumulator, narrow, only_live
 from stridewise.lower.memory import Place, Span
-from stridewise.lower.terms import Evaluator
+from stridewise.lower.shuffles import first_lanes
+from stridewise.lower.terms import Evaluator, Scope
 from stridewise.schedule import tree
 from stridewise.schedule.tree import Check, Evaluate, Fold, For, Schedule, Statement, Store, Walk
 from stridewise.targets import Target
@@ -25,7 +27,8 @@ class Lowering(abc.ABC):
     def __init__(self, builder: Builder, schedule: Schedule, target: Target) -> None:
         self.builder, self.schedule, self.target = builder, schedule, target
         self.value = Evaluator(builder)
-        self._accumulators: dict[Node, Accumulator] = {}
+        self._accumulators: dict[Node, list[Accumulator]] = {}
+        self._step = 0  # Of the short loop that is being unrolled.
 
     def finish(self) -> Function:
         self.body(self.schedule.body)
@@ -67,22 +70,52 @@ class Lowering(abc.ABC):
             self.value(statement.term)
 
     def _loop(self, loop: For) -> None:
-        start, stop, outside = self.value(loop.start), self.value(loop.stop), self.value.span.lanes
-        folds = [s for s in tree.walk(loop.body) if isinstance(s, Fold) and s.scope == loop.axis]
-        holders = [next(s for s in tree.walk((loop,)) if isinstance(s, For) and f in s.body) for f in folds]
-        for fold, holder in zip(folds, holders, strict=True):
-            lanes = self._widths(holder)[0] if holder.vector else outside
-            self._accumulators[fold.result] = Accumulator(self.builder, fold, lanes)
-        blocked = [self._accumulators[s.result] for s in loop.body if isinstance(s, Fold) and not s.running]
-        if loop.vector:
+        start, stop = self.value(loop.start), self.value(loop.stop)
+        loops = [statement for statement in tree.walk((loop,)) if isinstance(statement, For)]
+        holders = {fold: each for each in loops for fold in _folds(each) if fold.scope == loop.axis}
+        for fold, holder in holders.items():
+            lanes = self._widths(holder)[0] if holder.vector else self.value.span.lanes
+            # Each step of a short loop has its own, unless that loop is all that they fold over.
+            copies = len(range(0, holder.most, lanes)) if holder.most and holder is not loop else 1
+            self._accumulators[fold.result] = [
+                Accumulator(self.builder, fold, lanes, not loop.most) for _ in range(copies)
+            ]
+        unrolled = [each for each in loop.body if isinstance(each, For) and each.most]
+        folds = [*_folds(loop), *(f for each in unrolled for f in _folds(each) if f.scope != each.axis)]
+        blocked = [each for fold in folds if not fold.running for each in self._accumulators[fold.result]]
+        if loop.most:
+            for self._step, step in enumerate(self._short_steps(loop)):
+                with self.value.within(step):
+                    self.body(loop.body)
+        elif loop.vector:
             self._vector_loop(loop, start, stop, blocked)
         else:
             self._whole_steps(loop, Variable(start), stop, None, blocked, 1)
-        for fold, holder in zip(folds, holders, strict=True):
+        for fold, holder in holders.items():
             if not fold.running:
-                result = self._accumulators[fold.result].result(outside)
-                result = self._finish_fold(fold.combiner, result) if holder.vector else result
-                self.value.define(fold.result, result)
+                self._define_result(fold, holder)
+
+    def _short_steps(self, loop: For) -> list[Scope]:
+        """Only the last needs a mask, which is the same for every row."""
+        known, builder, (lanes, _) = self.value.scopes[-1].steps, self.builder, self._widths(loop)
+        if loop.axis not in known:
+            start, stop = self.value(loop.start), self.value(loop.stop)
+            with builder.inside(self.value.scopes[0].block):
+                counters = [start + first for first in range(0, loop.most, lanes)]
+                count = stop - counters[-1]
+                spans = [*[Span(lanes)] * len(counters[1:]), Span(lanes, count, first_lanes(count, lanes))]
+            known[loop.axis] = [Scope(loop.axis, builder.block, *step) for step in zip(counters, spans, strict=True)]
+        return known[loop.axis]
+
+    def _define_result(self, fold: Fold, holder: For) -> None:
+        totals = [accumulator.result() for accumulator in self._accumulators[fold.result]]
+        if holder.most and holder.axis in tree.loops_of(fold.result, self.value.loops):
+            for step, total in zip(self._short_steps(holder), totals, strict=True):
+                step.values[fold.result] = total
+            return
+        total = functools.reduce(functools.partial(math.apply, fold.combiner), totals)
+        result = narrow(fold.combiner, total, self.value.span.lanes)
+        self.value.define(fold.result, self._finish_fold(fold.combiner, result) if holder.vector else result)
 
     def _whole_steps(
         self,
@@ -98,7 +131,7 @@ class Lowering(abc.ABC):
         in_blocks = any(accumulator.error is not None for accumulator in folds)
         with builder.loop() if in_blocks else nullcontext():
             end = builder.op("min", stop, counter.get() + BLOCK * step) if in_blocks else stop
-            with fold_block(folds, (span or self.value.span).lanes), builder.loop():
+            with fold_block(folds, span.lanes if span else 0), builder.loop():
                 index = counter.get()
                 with self.value.scope(loop.axis, index, span):
                     self.body(loop.body)
@@ -138,7 +171,9 @@ class Lowering(abc.ABC):
 
     def _fold(self, fold: Fold) -> None:
         live = self.value.span.live if self.value.scopes[-1].span else None
-        result = self._accumulators[fold.result].add(only_live(fold.combiner, self.value(fold.value), live))
+        accumulators = self._accumulators[fold.result]
+        accumulator = accumulators[self._step % len(accumulators)]
+        result = accumulator.add(only_live(fold.combiner, self.value(fold.value), live))
         if fold.running:
             self.value.define(fold.result, result)
 
@@ -152,10 +187,14 @@ class Lowering(abc.ABC):
 @contextmanager
 def fold_block(accumulators: Sequence[Accumulator], lanes: int) -> Iterator[None]:
     for accumulator in accumulators:
-        accumulator.begin_block(lanes)
+        accumulator.begin_block(lanes or accumulator.total.lanes)
     yield
     for accumulator in accumulators:
         accumulator.end_block()
+
+
+def _folds(loop: For) -> list[Fold]:
+    return [statement for statement in loop.body if isinstance(statement, Fold)]
 
 
 def _vector_operands(term: Node) -> tuple[Node, ...]:

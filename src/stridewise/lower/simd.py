@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from stridewise.ir.dtypes import BOOL, I64
+from stridewise.ir.graph import Node
 from stridewise.ir.kernel import Builder, Function, Value, Variable
 from stridewise.lower import memory
 from stridewise.lower.folds import Accumulator
@@ -77,9 +78,10 @@ class SimdLowering(Lowering):
             builder.stay(counter.get() < limit)
 
     def _widths(self, loop: For) -> tuple[int, int]:
+        if loop.most:
+            return self._short_lanes[loop.axis], 0
         terms = self.vector_terms(loop)
-        widest = max((4 if term.dtype.is_half else term.dtype.size for term in terms), default=8)
-        lanes, cost = self.target.vector_bytes // widest, self.cost(terms)
+        lanes, cost = self._lanes(terms), self.cost(terms)
         budget = _UNROLLED_COST * self.target.vector_registers // 32
         folds = any(isinstance(statement, Fold) for statement in loop.body)
         if self.target.cheap_masks and cost > _MASKED_COST and not folds:
@@ -88,6 +90,20 @@ class SimdLowering(Lowering):
         short = cost <= _SHORT_COST and not folds and not any(isinstance(s, For) for s in loop.body)
         choices = (2,) if short else (4, 2)
         return lanes, lanes * next((copies for copies in choices if copies * cost <= budget), 1)
+
+    def _lanes(self, terms: set[Node]) -> int:
+        widest = max((4 if term.dtype.is_half else term.dtype.size for term in terms), default=8)
+        return self.target.vector_bytes // widest
+
+    @functools.cached_property
+    def _short_lanes(self) -> dict[int, int]:
+        """The loops along one short axis share their steps."""
+        lanes: dict[int, int] = {}
+        for loop in (each for each in tree.walk(self.schedule.body) if isinstance(each, For) and each.most):
+            enough = lanes.get(loop.axis, 1 << (loop.most - 1).bit_length())
+            terms = self.vector_terms(loop)
+            lanes[loop.axis] = min(enough, self._lanes(terms)) if terms else enough
+        return lanes
 
     def _plan_streaming(self, loop: For, start: Value, stop: Value, wide: int) -> Value | None:
         """Decide whether the wide steps stream their stores, which they can if one head of lanes

@@ -84,7 +84,7 @@ class SimtLowering(Lowering):
             index = first + team.member
             with self.value.scope(loop.axis, builder.op("min", index, stop - 1), Span(1)):
                 for fold in (statement for statement in loop.body if isinstance(statement, Fold)):
-                    carry = self._accumulators[fold.result].total
+                    carry = self._accumulators[fold.result][0].total
                     combine = functools.partial(math.apply, fold.combiner)
                     prefix, total = team.scan(fold.combiner, self.value(fold.value))
                     self.value.define(fold.result, combine(carry.get(), prefix))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 from stridewise.ir.dtypes import I32, I64, U64
@@ -26,6 +26,7 @@ class Scope:
     span: Span | None = None
     values: dict[Node, Value] = field(default_factory=dict)
     runs: dict[Node, list[Value]] = field(default_factory=dict)
+    steps: dict[int, list[Scope]] = field(default_factory=dict)  # Of the short loops inside it, by axis.
 
 
 class Evaluator:
@@ -35,9 +36,12 @@ class Evaluator:
         self.loops: dict[Node, frozenset[int]] = {}
         self.identity: dict[str, Value] = {}  # The terms that say who is running: task, worker and rank.
 
+    def scope(self, axis: int, counter: Value, span: Span | None = None) -> AbstractContextManager[None]:
+        return self.within(Scope(axis, self.builder.block, counter, span))
+
     @contextmanager
-    def scope(self, axis: int, counter: Value, span: Span | None = None) -> Iterator[None]:
-        self.scopes.append(Scope(axis, self.builder.block, counter, span))
+    def within(self, scope: Scope) -> Iterator[None]:
+        self.scopes.append(scope)
         yield
         self.scopes.pop()
 

@@ -13,6 +13,7 @@ over outer axes leaves each task's share for a later kernel.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -152,7 +153,8 @@ class Assembler:
         whole = [load for load in loads if not is_masked(load)]  # Only these can stand in for others.
         translator.find_runs(load.attr for load in whole if load.attr not in self.handed_over)
         body: list[Statement] = []
-        results: dict[Axis | None, list[Result]] = {}  # By the loop that they follow.
+        # By the loop that they follow, and the lanes that they have kept through it.
+        results: dict[tuple[Axis | None, Axis | None], list[Result]] = defaultdict(list)
         for nest in stage.nests:
             translator.translate(nest.terms)
             value, scope = translator.get(nest.value), outline.fold_scope(stage, nest)
@@ -160,25 +162,27 @@ class Assembler:
                 status = operands.parameter("status", Parameter(0, Region.STATUS))
                 body.append(Check(value, status, operands.parameter(nest, nest.node.id + 1)))
                 continue
-            if outline.group.writes_argument and not (nest.writes_argument or stage.inner):
+            is_lazy = not stage.inner or outline.rows_stay_in_registers
+            if outline.group.writes_argument and not nest.writes_argument and is_lazy:
                 body.append(Evaluate(value))
             if scope:
                 body.append(fold := self._fold(stage, nest, value, scope))
                 value, scope = fold.result, None if fold.running else scope
-            results.setdefault(scope, []).extend(self._results(stage, nest, value))
+            results[scope, scope and outline.kept_lane(stage, nest)] += self._results(stage, nest, value)
         for load in whole:
-            results.setdefault(None, []).extend(self._carry(load.attr, translator.get(load)))
+            results[None, None] += self._carry(load.attr, translator.get(load))
         if self.waiting and outline.bulk and any(load.attr in outline.bulk.loads for load in loads):
             ordinary = [translator.get(load) for load in loads if load.attr not in self.handed_over]
             body.insert(0, self.waiting._replace(first=tuple(t for t in ordinary if _is_direct(t))))
         for access, walk in translator.walks.items():
             if access.buffer not in self.task.windows:
                 self._note(access, walk)
-        body += [*self._prefetches(stage, translator), *self._stores(translator, results.get(None, []))]
-        for scope in filter(None, results):
-            outside = outline.loops(stage, scope)
-            finisher = self.task.translator(outside, lane if lane in outside else None)
-            self.closing.setdefault(scope, []).extend(self._stores(finisher, results[scope]))
+        body += [*self._prefetches(stage, translator), *self._stores(translator, results.pop((None, None), []))]
+        for (scope, kept), finished in results.items():
+            assert scope
+            outside = [*outline.loops(stage, scope), *filter(None, [kept])]
+            stores = self._stores(self.task.translator(outside, lane if lane in outside else None), finished)
+            self.closing.setdefault(scope, []).extend([self.task.loop(kept, kept, stores)] if kept else stores)
         self.handed_over |= self.spilled
         return self._loops(stage.loops, lane, body)
 
@@ -186,6 +190,7 @@ class Assembler:
         assert nest.combiner
         operands, running = self.operands, nest.kind is Kind.SCAN
         enclosing = self.outline.loops(stage, None if running else scope)
+        enclosing += filter(None, [self.outline.kept_lane(stage, nest)])
         unique = len(operands.graph.nodes)  # Terms are interned, and no two folds may share one.
         attr = unique, operands.number(enclosing[-1]) if enclosing else None
         result = operands.term("folded", *map(operands.counter, enclosing), dtype=value.dtype, attr=attr)

@@ -76,9 +76,8 @@ def _choose_row(group: Group, products: Collection[Factors]) -> Axis | None:
 
 
 class _BandOutline(TiledOutline):
-    def __init__(self, group: Group, escaping: Collection[Buffer], tiles: Tiles) -> None:
-        super().__init__(group, escaping, tiles)
-        self.lane = None  # Even in a phase that has only one value for each row.
+    def _outer_lane(self) -> None:
+        """None, even in a phase that has only one value for each row."""
 
 
 class _ChainAssembler(ProductAssembler):
@@ -99,13 +98,13 @@ class _ChainAssembler(ProductAssembler):
         matrices, rows = sizes.call(choose_bands, volume(batch), row.extent if row else 1, row_bytes, cost)
         self.tiles = batch_tiles(batch, matrices) | ({row: rows} if row else {})
         whole = Group(tuple(nest for phase in phases for nest in phase.nests), frozenset(outer))
-        super().__init__(_BandOutline(whole, escaping, self.tiles), row, target)
+        super().__init__(_BandOutline(whole, escaping, self.tiles, target), row, target)
 
     def _body(self) -> list[Statement]:
         whole, body = self.outline, list[Statement]()
         for number, phase in enumerate(self.phases):
             body += self._phase(phase, self.phases[number + 1 :])
-        self.outline = whole
+        self.outline = self.task.outline = whole
         return self._loops([axis for axis in whole.outer if axis is not self.row], None, body)
 
     def _phase(self, phase: _Phase, later: list[_Phase]) -> list[Statement]:
@@ -119,7 +118,8 @@ class _ChainAssembler(ProductAssembler):
         if nests:
             self.staging.outgoing, self.handed_over, self.spilled = leaving, dict(incoming.items()), {}
             stored = {*self.escaping, *(access.buffer for access in leaving)}
-            self.outline = _BandOutline(Group(tuple(nests), self.outline.group.outer), stored, self.tiles)
+            group = Group(tuple(nests), self.outline.group.outer)
+            self.outline = self.task.outline = _BandOutline(group, stored, self.tiles, self.target)
             stages = [statement for stage in self.outline.stages for statement in self._stage(stage)]
             body += self._loops([self.row] if self.row else [], None, stages)
         incoming |= leaving

@@ -11,7 +11,7 @@ from stridewise.fusion.nest import Access, Buffer, Kind, Nest, axes_of, is_maske
 from stridewise.ir import sizes
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis, Index
-from stridewise.ir.sizes import ceil_div, hint
+from stridewise.ir.sizes import ceil_div, hint, is_static, round_up
 from stridewise.schedule.bulk import Bulk
 from stridewise.schedule.canonical import period_of
 from stridewise.schedule.stages import Stage, assign_stages
@@ -20,6 +20,7 @@ from stridewise.schedule.tree import TRANSPOSE_BLOCK
 
 _MIN_TRANSPOSED_ROW, _MAX_TRANSPOSED_ROW = 6, 1 << 14
 _NARROW = 32
+_MAX_SHORT_ROW, _MAX_STEPS, _MAX_STEPS_COST = 128, 8, 400
 
 Rows = dict[Access, list[Axis]]
 """Values, each with the inner axes that it spans."""
@@ -29,24 +30,29 @@ Tiles = dict[Axis, int]
 class Outline:
     """`lane` is the outer axis that vectors run along, if any. The `staged` loads, each given with its
     lane, are contiguous along the outer axis `transposed`, and are read through a transposed tile.
-    `carried` rows wait in scratch between stages."""
+    `carried` rows wait in scratch between stages. Vectors of `vector_bytes` cover each `short` axis in a
+    few steps, which need no loop."""
 
-    def __init__(self, group: Group, escaping: Collection[Buffer]) -> None:
+    def __init__(self, group: Group, escaping: Collection[Buffer], vector_bytes: int = 0) -> None:
         self.group, self.stages, largest = group, assign_stages(group), group.largest
         self.outer = [axis for axis in largest.axes if axis in group.outer]
-        self.lane = self.outer[-1] if self.outer and self.outer[-1] is largest.axes[-1] else None
+        self.lane = self._outer_lane()
         self.transposed, self.staged = self._choose_transposed()
+        self.short = self._short_axes(vector_bytes) if vector_bytes else {}
         if self.transposed:
             self.outer.sort(key=lambda axis: (axis is self.lane, axis is self.transposed))
         elif self._is_column_sum():
             self.outer.sort(key=lambda axis: axis in largest.folded)
         self._escaping = escaping
         self.through_memory: set[Buffer] = set()  # Temporaries that neither escape nor fit on chip.
-        self.carried = self._computed_rows()
+        self.carried = {} if self.rows_stay_in_registers else self._computed_rows()
         self.sliced: Axis | None = None
         self.bulk: Bulk | None = None
         self.bulk_refusals: dict[Buffer, str] = {}
         self.tiles, self.counts = self._tile()
+
+    def _outer_lane(self) -> Axis | None:
+        return self.outer[-1] if self.outer and self.outer[-1] is self.group.largest.axes[-1] else None
 
     def in_memory(self, buffer: Buffer) -> bool:
         return not buffer.temporary or buffer in self._escaping or buffer in self.through_memory
@@ -73,6 +79,27 @@ class Outline:
 
     def row_length(self, kept: list[Axis]) -> int:
         return volume(kept)
+
+    def _short_axes(self, vector_bytes: int) -> Tiles:
+        """Each with its extent, rounded up so that one kernel serves several."""
+        short = {}
+        for axis in filter(None, map(self.lane_of, self.stages)):
+            nests = [nest for nest in self.group.nests if axis in nest.axes]
+            if is_static(axis.extent) and type(axis) is Axis and axis.extent <= _MAX_SHORT_ROW and self._is_whole(axis):
+                steps = ceil_div(axis.extent * max(map(_widest, nests)), vector_bytes)
+                if steps <= 2 or (steps <= _MAX_STEPS and steps * sum(n.cost for n in nests) <= _MAX_STEPS_COST):
+                    short[axis] = round_up(axis.extent, vector_bytes // 8)
+        return short
+
+    def _is_whole(self, axis: Axis) -> bool:
+        """Whether every task covers all of a short axis."""
+        return True
+
+    @property
+    def rows_stay_in_registers(self) -> bool:
+        passes = [stage for stage in self.stages if stage.inner]
+        alike = len({(*stage.loops, self.lane_of(stage)) for stage in passes}) == 1
+        return alike and passes[0].loops == [self.lane_of(passes[0])] and passes[0].loops[0] in self.short
 
     def _computed_rows(self) -> Rows:
         """The rows that one stage computes for a later one."""
@@ -129,12 +156,18 @@ class Outline:
 
     def fold_scope(self, stage: Stage, nest: Nest) -> Axis | None:
         """The outermost of the innermost loops over which a nest can fold in registers."""
-        scope = None
-        for axis in reversed(self.loops(stage) if nest.kind is not Kind.SCATTER else ()):
+        scope, loops = None, self.loops(stage) if nest.kind is not Kind.SCATTER else []
+        for axis in reversed(loops[:-1] if self.kept_lane(stage, nest) else loops):
             if axis not in nest.folded or (scope and axis is self.lane_of(stage)):
                 break
             scope = axis
         return scope
+
+    def kept_lane(self, stage: Stage, nest: Nest) -> Axis | None:
+        """The innermost loop, if it is so short that a nest can fold each of its columns in a register."""
+        lane = self.lane_of(stage)
+        is_last = lane in self.short and lane is self.loops(stage)[-1]
+        return lane if is_last and nest.kind is Kind.PARTIAL and lane not in nest.folded else None
 
     def summed_in_memory(self, stage: Stage, nest: Nest) -> list[Axis]:
         """The axes along which a task adds into its share in memory, for want of a register."""
@@ -145,7 +178,9 @@ class Outline:
     def _is_column_sum(self) -> bool:
         lane = self.lane
         sums = all(nest.kind is Kind.PARTIAL and lane not in nest.folded for nest in self.group.nests)
-        return sums and lane is not None and not self.stages[0].inner and self._sums_in_registers(lane)
+        if not sums or lane is None or self.stages[0].inner:
+            return False
+        return self._sums_in_registers(lane) and not (lane in self.short and self.outer[-2] in self.group.largest.folded)
 
     def _sums_in_registers(self, lane: Axis) -> bool:
         """Few columns are: in memory, each masked store would stall the next load."""
@@ -190,6 +225,11 @@ class Outline:
         axis = next((axis for axis in self.outer if strides.get(axis) == size), None)
         fills_block = axis and axis.extent >= TRANSPOSE_BLOCK and hint(lane.extent) >= _MIN_TRANSPOSED_ROW
         return axis if fills_block else None
+
+
+def _widest(nest: Nest) -> int:
+    """The bytes of the widest type that a nest is likely to have vectors of."""
+    return max(4 if term.dtype.is_half else term.dtype.size for term in (nest.value, *nest.loads))
 
 
 def with_counts(tiles: Tiles) -> tuple[Tiles, Tiles]:

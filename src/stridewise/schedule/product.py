@@ -13,7 +13,7 @@ from stridewise.fusion.nest import Access, Buffer, Terms, axes_of, volume
 from stridewise.ir import sizes
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis, Index
-from stridewise.ir.sizes import round_up
+from stridewise.ir.sizes import is_static, round_up
 from stridewise.schedule import tree
 from stridewise.schedule.blocking import STREAM_COST, Method, choose_method, choose_tiles
 from stridewise.schedule.build import Assembler
@@ -39,9 +39,9 @@ def assemble_products(
 class TiledOutline(Outline):
     """Its tiles are chosen for a product."""
 
-    def __init__(self, group: Group, escaping: Collection[Buffer], tiles: Tiles) -> None:
+    def __init__(self, group: Group, escaping: Collection[Buffer], tiles: Tiles, target: Target) -> None:
         self._tiles = tiles
-        super().__init__(group, escaping)
+        super().__init__(group, escaping, target.vector_bytes)
 
     @property
     def template(self) -> str:
@@ -49,6 +49,10 @@ class TiledOutline(Outline):
 
     def _contiguous_axis(self, load: Node, lane: Axis) -> None:
         return None
+
+    def _is_whole(self, axis: Axis) -> bool:
+        tile = self._tiles.get(axis, axis.extent)
+        return is_static(tile) and tile >= axis.extent
 
     def _tile(self) -> tuple[Tiles, Tiles]:
         return with_counts(self._tiles)
@@ -123,7 +127,7 @@ class _EpilogueAssembler(ProductAssembler):
         panel = 0 if blocking.dots else blocking.width * target.vector_bytes // tile.dtype.size
         matrices, rows, columns = sizes.call(choose_tiles, *extents, blocking.rows, panel, streams)
         tiles = batch_tiles(batch, matrices) | {column: columns} | ({row: rows} if row else {})
-        super().__init__(TiledOutline(found.epilogue, escaping, tiles), row, target)
+        super().__init__(TiledOutline(found.epilogue, escaping, tiles, target), row, target)
 
     def _tiles(self) -> tuple[list[Statement], Axis | None]:
         tiles = (self.multiply(tile, f, self.column, self.methods[tile]) for tile, f in self.products.items())

@@ -52,7 +52,8 @@ class Task:
         return self.operands.sub(stop, start)
 
     def loop(self, axis: Axis, lane: Axis | None, body: Sequence[Statement]) -> For:
-        return For(self.operands.number(axis), *self.bounds(axis), axis is lane, tuple(body))
+        most = self.outline.short.get(axis, 0) if axis is lane else 0
+        return For(self.operands.number(axis), *self.bounds(axis), axis is lane, tuple(body), most)
 
     def translator(self, loops: list[Axis], lane: Axis | None) -> Translator:
         return Translator(self.operands, loops, lane, self.windows)

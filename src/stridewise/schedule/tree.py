@@ -71,11 +71,15 @@ class Site(NamedTuple):
 
 
 class For(NamedTuple):
+    """A vector loop is short if it has a `most`: its length, rounded up to the lanes of the widest type.
+    Its steps are unrolled, and their values are still there for a later loop along the same axis."""
+
     axis: int
     start: Node
     stop: Node
     vector: bool
     body: tuple[Statement, ...]
+    most: int = 0
 
 
 class Store(NamedTuple):
