@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from stridewise.codegen.text import Module, Text, literal, scalar_type, suffix, type_of, vector_type
-from stridewise.ir.dtypes import BOOL, I64
+from stridewise.ir.dtypes import BOOL, I64, DType
 from stridewise.ir.kernel import ANY_MEMORY, Function, Instruction, Memory, Space, Value
 from stridewise.targets import Target
 
@@ -136,6 +136,9 @@ class Instructions(Text):
         name = self.module.table(table, result.dtype, space)
         pointer = self.let(f"getelementptr {element}, ptr addrspace({space}) {name}, {self.typed(index)}")
         return self._load(result, pointer, True, None, memory)
+
+    def op_table(self, result: Value, attr: tuple[tuple[Any, ...], DType]) -> str:
+        return f"ptrtoint (ptr {self.module.table(*attr, 0)} to i64)"
 
     def op_patch(self, result: Value, routine: Function, needed: Value, usual: Value, *args: Value) -> str:
         """Call a scalar routine on each needed lane, through the stack."""

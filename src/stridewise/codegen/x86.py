@@ -7,7 +7,8 @@ from typing import Any
 
 from stridewise.codegen.instructions import Instructions
 from stridewise.codegen.text import Module, literal, scalar_type
-from stridewise.ir.kernel import Function, Value
+from stridewise.ir.dtypes import F16, I16
+from stridewise.ir.kernel import Function, Memory, Value
 from stridewise.targets import Target
 
 
@@ -24,6 +25,16 @@ class X86Instructions(Instructions):
 
     def op_drain(self, attr: None) -> None:
         self.intrinsic("x86.sse.sfence", "void")
+
+    def op_load(
+        self, result: Value, memory: Memory, base: Value, offset: Value, mask: Value | None = None
+    ) -> str:
+        if result.lanes > 1 or result.dtype is not F16:
+            return super().op_load(result, memory, base, offset, mask)
+        # LLVM would insert it into a used register, and so make each row wait for the one before.
+        bits = Value(result.builder, I16)
+        self.names[bits] = super().op_load(bits, memory, base, offset, mask)
+        return self.let(f"bitcast i16 {self.op_opaque(bits, None, bits)} to half")
 
     def op_scalb(self, result: Value, attr: None, x: Value, exponent: Value) -> str:
         return self._avx512("scalef", result, (x, exponent))
@@ -58,22 +69,27 @@ class X86Instructions(Instructions):
             return super().op_lookup(result, table, index)
         lanes = register // dtype.size
         vector, padded = f"<{lanes} x {scalar_type(dtype)}>", table + table[:1] * (2 * lanes - len(table))
-        low, high = (f"{vector} {literal(half, dtype)}" for half in (padded[:lanes], padded[lanes:]))
+        registers = [f"{vector} {literal(padded[k : k + lanes], dtype)}" for k in range(0, len(table), lanes)]
+        # A permute ignores the high bits of its index, but LLVM would still clear them.
+        unmasked, mask = self._masked.get(index, (index, None))
+        return self._permute(result, unmasked if mask == len(registers) * lanes - 1 else index, *registers)
+
+    def op_permute(self, result: Value, attr: None, picks: Value, *registers: Value) -> str:
+        return self._permute(result, picks, *map(self.typed, registers))
+
+    def _permute(self, result: Value, index: Value, low: str, high: str | None = None) -> str:
+        kind, register = _packed(result), self.target.vector_bytes
+        vector = f"<{register // result.dtype.size} x {scalar_type(result.dtype)}>"
 
         def permute(picks: str) -> str:
             if register == 32:
-                return self.intrinsic(f"x86.avx2.perm{_packed(result)}", vector, low, picks)
-            if len(table) > lanes:
-                return self.intrinsic(
-                    f"x86.avx512.vpermi2var.{_packed(result)}.512", vector, low, picks, high
-                )
-            kind = {"ps": "sf", "pd": "df", "d": "si", "q": "di"}[_packed(result)]
-            return self.intrinsic(f"x86.avx512.permvar.{kind}.512", vector, low, picks)
+                return self.intrinsic(f"x86.avx2.perm{kind}", vector, low, picks)
+            if high:
+                return self.intrinsic(f"x86.avx512.vpermi2var.{kind}.512", vector, low, picks, high)
+            spelling = {"ps": "sf", "pd": "df", "d": "si", "q": "di"}.get(kind, kind)
+            return self.intrinsic(f"x86.avx512.permvar.{spelling}.512", vector, low, picks)
 
-        # A permute ignores the high bits of its index, but LLVM would still clear them.
-        reach = lanes if len(table) <= lanes else 2 * lanes
-        unmasked, mask = self._masked.get(index, (index, None))
-        return self._by_register(result, permute, unmasked if mask == reach - 1 else index)
+        return self._by_register(result, permute, index)
 
     def _by_register(self, result: Value, apply: Callable[..., str], *operands: Value) -> str:
         """Apply a one-register intrinsic to vectors of any power-of-two length."""
@@ -100,4 +116,6 @@ class X86Instructions(Instructions):
 
 
 def _packed(value: Value) -> str:
-    return ({4: "ps", 8: "pd"} if value.dtype.is_float else {4: "d", 8: "q"})[value.dtype.size]
+    return ({4: "ps", 8: "pd"} if value.dtype.is_float else {1: "qi", 2: "hi", 4: "d", 8: "q"})[
+        value.dtype.size
+    ]

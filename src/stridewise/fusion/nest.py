@@ -166,6 +166,11 @@ class Nest:
         return cost_of(self.terms) + 1
 
     @property
+    def widest(self) -> int:
+        """The bytes of the widest type that it is likely to have vectors of."""
+        return max(4 if term.dtype.is_half else term.dtype.size for term in (self.value, *self.loads))
+
+    @property
     def size(self) -> int:
         return estimate(self.axes)
 

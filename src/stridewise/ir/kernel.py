@@ -284,7 +284,15 @@ class Builder:
         """`table[index]`, for an index in range. Up to `target.permute_bytes` of table stay in registers."""
         return self.emit("lookup", (index,), dtype, index.lanes, tuple(map(dtype.represent, table)))
 
+    def permute(self, picks: Value, low: Value, high: Value | None = None) -> Value:
+        """Lanes of one or two whole registers, of one of `target.permuted_sizes`. Picks wrap around."""
+        return self.emit("permute", (picks, low, *([] if high is None else [high])), low.dtype, picks.lanes)
+
     # Memory
+
+    def table(self, numbers: Sequence[Number], dtype: DType) -> Value:
+        """The address of some constants, on a CPU."""
+        return self.emit("table", (), I64, 1, (tuple(map(dtype.represent, numbers)), dtype))
 
     def load(
         self,

@@ -2,7 +2,7 @@
 
 loops       a schedule's statements, with `simd` for a CPU's vector loops and `simt` for a GPU's
 terms       evaluates each term once, in the outermost loop that can hold it
-memory      loads and stores, with `masks` for the masked ones and `shuffles` for moving lanes
+memory      loads and stores, with `masks` for the masked ones, and `shuffles` and `permutes` to move lanes
 folds       the accumulators of reductions and scans
 math        every pointwise op and cast
 product     the inner kernels of a matrix product on a CPU

@@ -104,7 +104,9 @@ class Lowering(abc.ABC):
                 counters = [start + first for first in range(0, loop.most, lanes)]
                 count = stop - counters[-1]
                 spans = [*[Span(lanes)] * len(counters[1:]), Span(lanes, count, first_lanes(count, lanes))]
-            known[loop.axis] = [Scope(loop.axis, builder.block, *step) for step in zip(counters, spans, strict=True)]
+            known[loop.axis] = [
+                Scope(loop.axis, builder.block, *step) for step in zip(counters, spans, strict=True)
+            ]
         return known[loop.axis]
 
     def _define_result(self, fold: Fold, holder: For) -> None:
@@ -155,7 +157,7 @@ class Lowering(abc.ABC):
         """Roughly, the instructions of one step of one register's width."""
         sites = [term.attr for term in terms if term.op == "load"]
         shuffles = sum(12 * site.run**2 for site in sites if site.run > 1)
-        gathers = sum(70 for site in sites if site.walk in (Walk.STRIDED, Walk.INDEXED))
+        gathers = sum(70 for site in sites if site.walk in (Walk.PERMUTED, Walk.STRIDED, Walk.INDEXED))
         return cost_of(terms) + shuffles + gathers
 
     def _evaluate(self, store: Store) -> Evaluated:
@@ -200,5 +202,5 @@ def _folds(loop: For) -> list[Fold]:
 def _vector_operands(term: Node) -> tuple[Node, ...]:
     """The operands that may differ between lanes, as opposed to those that describe the first lane."""
     if term.op == "load":
-        return term.args[::2] if term.attr.walk is Walk.INDEXED else term.args[:1]
+        return term.args[::2] if term.attr.walk in (Walk.INDEXED, Walk.TABULATED) else term.args[:1]
     return () if term.op in ("inside", "ramp", "folded") else term.args

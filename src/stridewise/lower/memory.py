@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stridewise.ir.dtypes import BOOL, I64, SIGNED, U8, DType
 from stridewise.ir.kernel import Memory, Value
-from stridewise.lower import masks
+from stridewise.lower import masks, permutes
 from stridewise.lower.shuffles import deinterleave, first_lanes, interleave, reverse
 from stridewise.schedule.tree import Site, Walk
 
@@ -84,6 +84,10 @@ def load(place: Place, mask: Value | None) -> list[Value]:
         pieces = place.pieces([True] * site.run)
         loaded = [masks.load(dtype, place.base, offset, lanes, live, place.memory) for offset, live in pieces]
         vectors = deinterleave(loaded)
+    elif site.rows:
+        vectors = [permutes.load_rows(dtype, site.rows, place.base, place.offset, lanes, place.step)]
+    elif site.walk is Walk.TABULATED:
+        vectors = [permutes.load_table(dtype, site.used, place.base, place.offset.splat(lanes))]
     elif site.walk is Walk.FIXED:
         needed = None if mask is None else mask.any()
         vectors = [masks.load(dtype, place.base, place.offset, 1, needed, place.memory)]

@@ -90,7 +90,7 @@ class Evaluator:
                 assert scope.counter is not None
                 return scope.counter
             case "ramp":
-                return args[0] + builder.vector(range(self.span.lanes), I64) * args[1]
+                return args[0] + builder.vector(range(self.span.lanes), term.dtype) * args[1]
             case "inside":
                 return self._inside(*args)
             case "quotient":

@@ -8,7 +8,7 @@ stages         assigns nests to inner loops
 outline        orders the loops, and says where vectors run
 tiles          divides the outer loops into tasks
 build          assembles the tree, with the help of the next four
-operands       lifts sizes and strides into parameters
+operands       lifts sizes and strides into parameters, and with `permutes` says how lanes walk memory
 task           what each task has to itself
 staging        what fills a task's scratch
 prefetch       what a CPU fetches ahead

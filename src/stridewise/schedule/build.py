@@ -61,7 +61,7 @@ class Assembler:
     def __init__(self, outline: Outline) -> None:
         self.outline = outline
         self.gpu = outline.gpu if isinstance(outline, GpuOutline) else None
-        self.operands = Operands(self._space, self.gpu.has_buffers) if self.gpu else Operands()
+        self.operands = Operands(self._space, self.gpu.has_buffers) if self.gpu else Operands(cpu=outline.cpu)
         self.task = Task(outline, self.operands)
         self.staging = Staging(self.task)
         self.work = 0  # Beyond that of the nests.
@@ -177,12 +177,17 @@ class Assembler:
         for access, walk in translator.walks.items():
             if access.buffer not in self.task.windows:
                 self._note(access, walk)
-        body += [*self._prefetches(stage, translator), *self._stores(translator, results.pop((None, None), []))]
+        body += [
+            *self._prefetches(stage, translator),
+            *self._stores(translator, results.pop((None, None), [])),
+        ]
         for (scope, kept), finished in results.items():
             assert scope
             outside = [*outline.loops(stage, scope), *filter(None, [kept])]
             stores = self._stores(self.task.translator(outside, lane if lane in outside else None), finished)
-            self.closing.setdefault(scope, []).extend([self.task.loop(kept, kept, stores)] if kept else stores)
+            self.closing.setdefault(scope, []).extend(
+                [self.task.loop(kept, kept, stores)] if kept else stores
+            )
         self.handed_over |= self.spilled
         return self._loops(stage.loops, lane, body)
 

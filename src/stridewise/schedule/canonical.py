@@ -1,8 +1,8 @@
 """Reduces a group to its layout class: contiguous axes become one, and tiny inner axes disappear.
 
 Rows that are too short for vectors, and won't merge, have three remedies. If all that keeps them apart is
-a broadcast row, they are flattened and that row is repeated. Otherwise they are unrolled, or where the body
-is too long for that, flattened at the price of gathers.
+loads, they are flattened: a broadcast row is repeated, and other rows are permuted. Otherwise they are
+unrolled, or where the body is too long for that, flattened at the price of gathers.
 """
 
 from __future__ import annotations
@@ -18,11 +18,13 @@ from stridewise.fusion.order import without_tiny_tail
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis, Index, Quotient
 from stridewise.ir.sizes import hint, is_static
+from stridewise.schedule.permutes import rows_of
 from stridewise.schedule.tree import MAX_RUN
 from stridewise.targets import Target
 
 _LANES = 12  # Of a typical vector, given that wide types have fewer.
 _SHORT_ROW = 32  # Rows up to this long merge even if that takes a mask for each lane.
+_FULL_ENOUGH = 48  # Bytes of a row that has a vector to itself.
 _MIN_MASKED_ROW, _MAX_REPEATED_ROW = 5, 60
 _FLAT_GATHER_COST = 100  # In running time.
 _GATHER_COST, _STORE_COST, _MAX_UNROLLED_COST = 30, 32, 1600  # In compile time.
@@ -33,10 +35,11 @@ def canonicalise(terms: Terms, group: Group, target: Target) -> Group:
     if any(nest.is_product for nest in group.nests):
         return group
     rows = None if target.gpu else _short_rows(group)
-    if rows and all(_repeats(group, index, rows[1]) for index in _broken_by_rows(group, *rows)):
-        return _flatten(terms, group, *rows)
+    if rows and _flattens_freely(group, *rows, target):
+        return group.substitute(terms, _flattening(*rows)[1])
     if not (unrolled := _axes_to_unroll(group)):
-        return _flatten(terms, group, *rows) if rows and _is_better_gathered(group, *rows) else group
+        is_gathered = rows and _is_better_gathered(group, *rows)
+        return group.substitute(terms, _flattening(*rows)[1]) if rows and is_gathered else group
     nests = group.nests
     for axis in unrolled:
         nests = tuple(copy for nest in nests for copy in _unroll(terms, nest, axis))
@@ -92,12 +95,12 @@ def _act_as_one(group: Group, indices: list[Index], slow: Axis, fast: Axis) -> b
 
 
 def _short_rows(group: Group) -> tuple[Axis, Axis] | None:
-    """The last two axes of a pointwise group, if the last is too short to keep vectors busy."""
-    alike = all(nest.kind is Kind.STORE and set(nest.axes) == group.outer for nest in group.nests)
-    if not alike or len(group.outer) < 2:
+    """The last two axes, if the last is too short to keep vectors busy and every nest treats both alike."""
+    rows = group.largest.axes[-2:]
+    if len(rows) < 2 or not is_static(rows[1].extent) or rows[1].extent > _MAX_REPEATED_ROW:
         return None
-    slow, fast = group.largest.axes[-2:]
-    return (slow, fast) if is_static(fast.extent) and fast.extent <= _MAX_REPEATED_ROW else None
+    in_order = any(nest.kind is Kind.SCATTER or rows[1] in nest.scanned for nest in group.nests)
+    return None if in_order or not _act_as_one(group, [], *rows) else (rows[0], rows[1])
 
 
 def _broken_by_rows(group: Group, slow: Axis, fast: Axis) -> list[Index]:
@@ -106,10 +109,23 @@ def _broken_by_rows(group: Group, slow: Axis, fast: Axis) -> list[Index]:
     return [i for i in indices if not i.is_affine or not _act_as_one(group, [i], slow, fast)]
 
 
-def _repeats(group: Group, index: Index, fast: Axis) -> bool:
-    """Whether an index is only ever the address of a contiguous row that is broadcast."""
-    users = [term for nest in group.nests for term in nest.terms if index_of(term) == index]
-    return bool(users) and all(_is_unmasked_load(t) and index.terms == {fast: t.dtype.size} for t in users)
+def _flattens_freely(group: Group, slow: Axis, fast: Axis, target: Target) -> bool:
+    """Whether all that keeps the rows apart is loads that can be repeated or permuted."""
+    broken = set(_broken_by_rows(group, slow, fast))
+    if any(nest.target and nest.target.address in broken for nest in group.nests):
+        return False
+    lane, flat = _flattening(slow, fast)
+    is_wasteful = is_tiny(fast) or fast.extent * max(nest.widest for nest in group.nests) < _FULL_ENOUGH
+
+    def is_cheap(term: Node) -> bool:
+        if not _is_unmasked_load(term) or not term.attr.address.is_affine:
+            return False
+        if term.attr.address.terms == {fast: term.dtype.size} and fast in group.outer:
+            return True
+        flattened = term.attr._replace(address=term.attr.address.substitute(flat))
+        return is_wasteful and rows_of(flattened, lane, target) is not None
+
+    return all(is_cheap(term) for nest in group.nests for term in nest.terms if index_of(term) in broken)
 
 
 def _is_unmasked_load(term: Node) -> bool:
@@ -128,12 +144,13 @@ def period_of(load: Node, lane: Axis) -> int | None:
 def _is_better_gathered(group: Group, slow: Axis, fast: Axis) -> bool:
     """Whether a body too long to unroll gains more from full vectors than it pays in gathers."""
     cost, gathers = sum(nest.cost for nest in group.nests), len(_broken_by_rows(group, slow, fast))
-    return (cost + _FLAT_GATHER_COST * gathers) * fast.extent < cost * _LANES
+    is_pointwise = all(nest.kind is Kind.STORE and set(nest.axes) == group.outer for nest in group.nests)
+    return is_pointwise and (cost + _FLAT_GATHER_COST * gathers) * fast.extent < cost * _LANES
 
 
-def _flatten(terms: Terms, group: Group, slow: Axis, fast: Axis) -> Group:
-    both = Index.of(Axis(slow.extent * fast.extent))
-    return group.substitute(terms, {slow: both // fast.extent, fast: both % fast.extent})
+def _flattening(slow: Axis, fast: Axis) -> tuple[Axis, dict[Axis, Index]]:
+    both = Axis(slow.extent * fast.extent)
+    return both, {slow: Index.of(both) // fast.extent, fast: Index.of(both) % fast.extent}
 
 
 def _axes_to_unroll(group: Group) -> list[Axis]:

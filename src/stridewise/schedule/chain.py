@@ -21,7 +21,6 @@ from stridewise.ir.sizes import hint, round_up
 from stridewise.schedule.blocking import choose_bands, choose_method
 from stridewise.schedule.factors import Factors, as_tile, factors_in
 from stridewise.schedule.launch import Launch
-from stridewise.schedule.outline import Tiles
 from stridewise.schedule.product import ProductAssembler, TiledOutline, batch_tiles
 from stridewise.schedule.tree import LINE, Statement
 from stridewise.targets import Target

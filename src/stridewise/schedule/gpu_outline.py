@@ -13,7 +13,7 @@ from stridewise.ir.index import Axis
 from stridewise.ir.sizes import ceil_div, hint
 from stridewise.schedule import teams
 from stridewise.schedule.bulk import plan_bulk
-from stridewise.schedule.outline import Outline, Rows, Tiles, with_counts
+from stridewise.schedule.outline import KeptRows, Outline, Tiles, with_counts
 from stridewise.schedule.stages import Stage
 from stridewise.schedule.tree import GPU_VECTOR_BYTES, MAX_GPU_LANES, TEAM_HEADER
 from stridewise.targets import Gpu
@@ -86,7 +86,7 @@ class GpuOutline(Outline):
         room = 0 if self.transposed else self._room - self._bytes(self.carried)
         self.bulk, self.bulk_refusals = plan_bulk(self.group, self.stages, self.outer, stored, room)
 
-    def _bytes(self, rows: Rows) -> int:
+    def _bytes(self, rows: KeptRows) -> int:
         return sum(self.row_length(kept) * access.dtype.size + _PADDING for access, kept in rows.items())
 
     def row_length(self, kept: list[Axis]) -> int:
@@ -109,9 +109,9 @@ class GpuOutline(Outline):
             if self._bytes(self.carried | {access: kept}) <= self._room:
                 self.carried[access] = kept
 
-    def _reread(self) -> Rows:
+    def _reread(self) -> KeptRows:
         """The rows that more than one stage loads."""
-        found: Rows = {}
+        found: KeptRows = {}
         first: dict[Access, Stage] = {}
         inputs = set(self.group.inputs)
         for stage, nest in self.nests():

@@ -12,14 +12,15 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from stridewise.fusion.nest import Access, Buffer, axes_of, length_of, lookup_axes
-from stridewise.ir.dtypes import BOOL, I64, DType, Number
+from stridewise.ir.dtypes import BOOL, I32, I64, DType, Number
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index import Atom, Axis, Index, Lookup, Quotient
 from stridewise.ir.kernel import ANY_MEMORY, Bounds, Memory, Space
 from stridewise.ir.layout import Layout
 from stridewise.ir.sizes import is_static, maximum, minimum
+from stridewise.schedule.permutes import rows_of, table_of
 from stridewise.schedule.tree import GPU_VECTOR_BYTES, MAX_RUN, Site, Walk
-from stridewise.targets import BUFFER_WORD, MAX_BUFFER_BYTES
+from stridewise.targets import BUFFER_WORD, MAX_BUFFER_BYTES, Target
 
 _MAX_SPARSE_RUN = 4  # Beyond this, a wide load pays only if most of each run is wanted.
 _NEAR = 4  # Elements. Addresses this close share a pointer.
@@ -48,10 +49,25 @@ def reach(layouts: Sequence[Layout]) -> tuple[int, int]:
     return functools.reduce(minimum, starts), functools.reduce(maximum, ends)
 
 
+def _counts_in_32_bits(cast: Node) -> bool:
+    """Whether a cast of an index gives the same from 32 bits, of which a vector holds twice as many."""
+    (index,) = cast.args
+    if index.op != "index":
+        return False
+    ends = index.attr.low, index.attr.high
+    return cast.dtype is I32 or (is_static(ends) and max(map(abs, ends)) < 2**31)
+
+
 class Operands:
     """The terms and parameters of one schedule."""
 
-    def __init__(self, spaces: Callable[[Buffer], Space] | None = None, bounded: bool = False) -> None:
+    def __init__(
+        self,
+        spaces: Callable[[Buffer], Space] | None = None,
+        bounded: bool = False,
+        cpu: Target | None = None,
+    ) -> None:
+        self.cpu = cpu
         self.spaces = spaces  # Where a buffer lies, on a target whose accesses must know that.
         self.bounded = bounded  # Whether accesses to global memory must know its bounds too.
         self.graph = Graph()
@@ -171,6 +187,12 @@ class Translator:
                 done[term] = operands.parameter(term, Parameter(0, term), term.dtype)
             elif term.op in ("index", "inside"):
                 done[term] = self._index(term.attr, term.op == "inside")
+            elif term.op == "cast" and done.get(term.args[0], term).op == "ramp" and _counts_in_32_bits(term):
+                ramp = done[term.args[0]]
+                narrow = (operands.term("cast", arg, dtype=I32) for arg in ramp.args)
+                done[term] = operands.term(
+                    "cast", operands.term("ramp", *narrow, dtype=I32, attr=ramp.attr), dtype=term.dtype
+                )
             else:
                 *args, last = term.args
                 if term.op in _BY_LITERAL and last.op == "constant":
@@ -188,10 +210,40 @@ class Translator:
         source = self.redirected.get(term.attr, term.attr)
         if isinstance(source, Node):
             return source
-        site, member = self.site(source, self.get(term.args[0]))
+        return self.load(source, self.get(term.args[0]))
+
+    def load(self, access: Access, mask: Node) -> Node:
+        if (
+            mask is self.operands.true
+            and self._is_indexed(access.address)
+            and (load := self._permuted(access))
+        ):
+            return load
+        site, member = self.site(access, mask)
         if site.attr.run == 1:
             return site
-        return self.operands.term("member", site, dtype=term.dtype, attr=member)
+        return self.operands.term("member", site, dtype=access.dtype, attr=member)
+
+    def _permuted(self, access: Access) -> Node | None:
+        operands, address, lane = self.operands, access.address, self.lane
+        if not operands.cpu or not lane:
+            return None
+        site = Site(Walk.PERMUTED, operands.number(lane), access.swapped)
+        if rows := rows_of(access, lane, operands.cpu):
+            lowest = address.substitute({lane: Index.of(0)}) - rows.lead * access.dtype.size
+            extent = (lane.extent // rows.length - 1) * rows.pitch + abs(rows.step) * (rows.length - 1) + 1
+            base = operands.add(*self.pointer(access._replace(address=lowest)))
+            site, args = (
+                site._replace(rows=rows),
+                (base, operands.counter(lane), operands.parameter((lane, rows), extent)),
+            )
+        elif lane not in address.terms and (span := table_of(access, operands.cpu)):
+            site = site._replace(walk=Walk.TABULATED, used=span)
+            args = *self.pointer(access, per_lane=True), operands.integer(0)
+        else:
+            return None
+        self.walks[access] = site.walk
+        return operands.term("load", operands.true, *args, dtype=access.dtype, attr=site)
 
     def site(self, access: Access, mask: Node) -> tuple[Node, int]:
         """The load term for an access, and which member of each lane's run the access is."""
@@ -250,7 +302,9 @@ class Translator:
             elif origins.get(atom, True):
                 moving[atom] = factor
         offset = self._sum(operands.integer(0), moving, size, per_lane)
-        if near:
+        if near and per_lane:
+            base = operands.add(base, operands.integer(near))
+        elif near:
             offset = operands.add(offset, operands.integer(near))
         return self._sum(base, steady, size, False), offset
 

@@ -17,12 +17,13 @@ from stridewise.schedule.canonical import period_of
 from stridewise.schedule.stages import Stage, assign_stages
 from stridewise.schedule.tiles import FOLDED, LANE, REREAD, SUMMED, TRANSPOSED, choose_tiles
 from stridewise.schedule.tree import TRANSPOSE_BLOCK
+from stridewise.targets import Target
 
 _MIN_TRANSPOSED_ROW, _MAX_TRANSPOSED_ROW = 6, 1 << 14
 _NARROW = 32
 _MAX_SHORT_ROW, _MAX_STEPS, _MAX_STEPS_COST = 128, 8, 400
 
-Rows = dict[Access, list[Axis]]
+KeptRows = dict[Access, list[Axis]]
 """Values, each with the inner axes that it spans."""
 Tiles = dict[Axis, int]
 
@@ -30,15 +31,16 @@ Tiles = dict[Axis, int]
 class Outline:
     """`lane` is the outer axis that vectors run along, if any. The `staged` loads, each given with its
     lane, are contiguous along the outer axis `transposed`, and are read through a transposed tile.
-    `carried` rows wait in scratch between stages. Vectors of `vector_bytes` cover each `short` axis in a
+    `carried` rows wait in scratch between stages. A `cpu` covers each `short` axis in a
     few steps, which need no loop."""
 
-    def __init__(self, group: Group, escaping: Collection[Buffer], vector_bytes: int = 0) -> None:
+    def __init__(self, group: Group, escaping: Collection[Buffer], cpu: Target | None = None) -> None:
+        self.cpu = cpu
         self.group, self.stages, largest = group, assign_stages(group), group.largest
         self.outer = [axis for axis in largest.axes if axis in group.outer]
         self.lane = self._outer_lane()
         self.transposed, self.staged = self._choose_transposed()
-        self.short = self._short_axes(vector_bytes) if vector_bytes else {}
+        self.short = self._short_axes(cpu.vector_bytes) if cpu else {}
         if self.transposed:
             self.outer.sort(key=lambda axis: (axis is self.lane, axis is self.transposed))
         elif self._is_column_sum():
@@ -85,9 +87,16 @@ class Outline:
         short = {}
         for axis in filter(None, map(self.lane_of, self.stages)):
             nests = [nest for nest in self.group.nests if axis in nest.axes]
-            if is_static(axis.extent) and type(axis) is Axis and axis.extent <= _MAX_SHORT_ROW and self._is_whole(axis):
-                steps = ceil_div(axis.extent * max(map(_widest, nests)), vector_bytes)
-                if steps <= 2 or (steps <= _MAX_STEPS and steps * sum(n.cost for n in nests) <= _MAX_STEPS_COST):
+            if (
+                is_static(axis.extent)
+                and type(axis) is Axis
+                and axis.extent <= _MAX_SHORT_ROW
+                and self._is_whole(axis)
+            ):
+                steps = ceil_div(axis.extent * max(nest.widest for nest in nests), vector_bytes)
+                if steps <= 2 or (
+                    steps <= _MAX_STEPS and steps * sum(n.cost for n in nests) <= _MAX_STEPS_COST
+                ):
                     short[axis] = round_up(axis.extent, vector_bytes // 8)
         return short
 
@@ -101,9 +110,9 @@ class Outline:
         alike = len({(*stage.loops, self.lane_of(stage)) for stage in passes}) == 1
         return alike and passes[0].loops == [self.lane_of(passes[0])] and passes[0].loops[0] in self.short
 
-    def _computed_rows(self) -> Rows:
+    def _computed_rows(self) -> KeptRows:
         """The rows that one stage computes for a later one."""
-        rows: Rows = {}
+        rows: KeptRows = {}
         last_use = {load.attr: stage for stage in self.stages for load in stage.loads}
         for stage, nest in self.nests():
             if not nest.target or nest.writes_argument or last_use.get(nest.target, stage) is stage:
@@ -180,7 +189,9 @@ class Outline:
         sums = all(nest.kind is Kind.PARTIAL and lane not in nest.folded for nest in self.group.nests)
         if not sums or lane is None or self.stages[0].inner:
             return False
-        return self._sums_in_registers(lane) and not (lane in self.short and self.outer[-2] in self.group.largest.folded)
+        return self._sums_in_registers(lane) and not (
+            lane in self.short and self.outer[-2] in self.group.largest.folded
+        )
 
     def _sums_in_registers(self, lane: Axis) -> bool:
         """Few columns are: in memory, each masked store would stall the next load."""
@@ -225,11 +236,6 @@ class Outline:
         axis = next((axis for axis in self.outer if strides.get(axis) == size), None)
         fills_block = axis and axis.extent >= TRANSPOSE_BLOCK and hint(lane.extent) >= _MIN_TRANSPOSED_ROW
         return axis if fills_block else None
-
-
-def _widest(nest: Nest) -> int:
-    """The bytes of the widest type that a nest is likely to have vectors of."""
-    return max(4 if term.dtype.is_half else term.dtype.size for term in (nest.value, *nest.loads))
 
 
 def with_counts(tiles: Tiles) -> tuple[Tiles, Tiles]:

@@ -39,9 +39,9 @@ def assemble_products(
 class TiledOutline(Outline):
     """Its tiles are chosen for a product."""
 
-    def __init__(self, group: Group, escaping: Collection[Buffer], tiles: Tiles, target: Target) -> None:
+    def __init__(self, group: Group, escaping: Collection[Buffer], tiles: Tiles, cpu: Target) -> None:
         self._tiles = tiles
-        super().__init__(group, escaping, target.vector_bytes)
+        super().__init__(group, escaping, cpu)
 
     @property
     def template(self) -> str:

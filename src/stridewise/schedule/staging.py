@@ -67,11 +67,12 @@ class Staging:
     def repeat(self, load: Node, lane: Axis, period: int) -> tree.For:
         """Lay a short row out in scratch again and again, so that a vector may start anywhere in it."""
         task, operands, size = self.task, self.operands, load.dtype.size
-        place, length = Axis(period + MAX_VECTOR_BYTES // size), operands.parameter((load, "period"), period)
+        place = Axis(period + round_up(MAX_VECTOR_BYTES // size, period))
+        length = operands.parameter((load, "period"), period)
         buffer = task.reserve(place.extent * size, {}, load)
         source = Access(load.attr.buffer, load.attr.address.substitute({lane: Index.of(place)}), SIGNED[size])
         translator = task.translator([place], place)
-        value, _ = translator.site(source, operands.true)
+        value = translator.load(source, operands.true)
         site, _ = translator.site(Access(buffer, Index({place: size}), SIGNED[size]), operands.true)
         # A step reads from the start of the turn that its first lane is in.
         turn = operands.mul(operands.quotient(operands.counter(lane), length), length)

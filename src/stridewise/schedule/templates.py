@@ -28,7 +28,7 @@ def schedule(terms: Terms, group: Group, escaping: Collection[Buffer], target: T
         return (
             assemble_products(terms, group, escaping, target)
             or assemble_chain(terms, group, escaping, target)
-            or Assembler(Outline(group, escaping, target.vector_bytes)).launch()
+            or Assembler(Outline(group, escaping, target)).launch()
         )
     if launch := assemble_matmul(terms, group, escaping, gpu, tma != "never"):
         return launch

@@ -49,6 +49,8 @@ class Walk(enum.Enum):
     FORWARD = "contiguous"
     BACKWARD = "contiguous, reversed in registers"
     INTERLEAVED = "interleaved, separated in registers"
+    PERMUTED = "short rows, rearranged in registers"
+    TABULATED = "a small table, looked up in registers"
     STRIDED = "strided, so gathered lane by lane"
     INDEXED = "indexed, so gathered lane by lane"
     # These only describe an operand to the user. No Site has one.
@@ -58,9 +60,28 @@ class Walk(enum.Enum):
     BULK = "copied to shared memory by TMA"
 
 
+class Rows(NamedTuple):
+    """Lanes run through rows of `length` elements, which lie `step` apart, in rows that lie `pitch` apart."""
+
+    length: int
+    pitch: int
+    step: int
+
+    @property
+    def lead(self) -> int:
+        """How far a row's first element lies above its lowest."""
+        return max(-self.step, 0) * (self.length - 1)
+
+    def places(self, lanes: int) -> list[int]:
+        """Where each lane is, from the first row's lowest element, for a vector that starts anywhere in it."""
+        positions = (divmod(lane, self.length) for lane in range(self.length - 1 + lanes))
+        return [self.lead + row * self.pitch + column * self.step for row, column in positions]
+
+
 class Site(NamedTuple):
     """A place in memory, for each lane of loop `lane`. An interleaved lane owns a run of `run` elements,
-    of which the first `used` may be touched."""
+    of which the first `used` may be touched. A table spans `used` elements. For permuted `rows`, a load's
+    offset is the number of its first lane, and its step is the elements that all the rows span."""
 
     walk: Walk
     lane: int | None
@@ -68,6 +89,7 @@ class Site(NamedTuple):
     run: int = 1
     used: int = 1
     memory: Memory = ANY_MEMORY  # Its alignment is that of a vector, given an aligned array.
+    rows: Rows | None = None
 
 
 class For(NamedTuple):

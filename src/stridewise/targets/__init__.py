@@ -61,6 +61,13 @@ class Target:
         return self.vector_bytes == 64 and "+avx512bf16" in self.features
 
     @property
+    def permuted_sizes(self) -> tuple[int, ...]:
+        """The sizes of element that one instruction picks from two registers, by a third."""
+        return (
+            () if self.vector_bytes < 64 else (1, 2, 4, 8) if "+avx512vbmi," in self.features else (2, 4, 8)
+        )
+
+    @property
     def has_matrix_unit(self) -> bool:
         """Whether a CPU has one, which its libraries use for 16-bit floats and our kernels do not."""
         return "+amx-bf16" in self.features or self.architecture == "aarch64"
