@@ -84,7 +84,8 @@ class Lowering(abc.ABC):
         folds = [*_folds(loop), *(f for each in unrolled for f in _folds(each) if f.scope != each.axis)]
         blocked = [each for fold in folds if not fold.running for each in self._accumulators[fold.result]]
         if loop.most:
-            for self._step, step in enumerate(self._short_steps(loop)):
+            for number, step in enumerate(self._short_steps(loop)):
+                self._step = number
                 with self.value.within(step):
                     self.body(loop.body)
         elif loop.vector:

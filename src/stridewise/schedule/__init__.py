@@ -7,8 +7,9 @@ canonical      merges, flattens and unrolls axes
 stages         assigns nests to inner loops
 outline        orders the loops, and says where vectors run
 tiles          divides the outer loops into tasks
-build          assembles the tree, with the help of the next four
-operands       lifts sizes and strides into parameters, and with `permutes` says how lanes walk memory
+build          assembles the tree, with the help of the next five
+operands       its terms and parameters
+translator     rewrites a nest's terms as those, and with `permutes` says how lanes walk memory
 task           what each task has to itself
 staging        what fills a task's scratch
 prefetch       what a CPU fetches ahead

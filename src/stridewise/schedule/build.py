@@ -25,13 +25,14 @@ from stridewise.ir.kernel import Space
 from stridewise.ir.ops import identity
 from stridewise.schedule.gpu_outline import GpuOutline
 from stridewise.schedule.launch import Launch
-from stridewise.schedule.operands import Operands, Parameter, Region, Translator
+from stridewise.schedule.operands import Operands, Parameter, Region
 from stridewise.schedule.outline import Outline
 from stridewise.schedule.prefetch import loads_to_prefetch
 from stridewise.schedule.stages import Stage
 from stridewise.schedule.staging import Staging
 from stridewise.schedule.task import Task
 from stridewise.schedule.teams import Block, pack
+from stridewise.schedule.translator import Translator
 from stridewise.schedule.tree import (
     Await,
     Check,

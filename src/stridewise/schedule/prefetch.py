@@ -10,9 +10,9 @@ from stridewise.fusion.nest import Buffer, is_masked
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis, Index
 from stridewise.ir.sizes import hint
-from stridewise.schedule.operands import Translator
 from stridewise.schedule.outline import Outline
 from stridewise.schedule.stages import Stage
+from stridewise.schedule.translator import Translator
 from stridewise.schedule.tree import Walk
 
 _AHEAD = 4096  # Bytes.

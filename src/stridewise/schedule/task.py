@@ -11,8 +11,9 @@ from stridewise.ir.index import Atom, Axis, Index
 from stridewise.ir.layout import dense_strides
 from stridewise.ir.sizes import round_up
 from stridewise.schedule.gpu_outline import GpuOutline
-from stridewise.schedule.operands import Operands, Parameter, Region, Translator, Window
+from stridewise.schedule.operands import Operands, Parameter, Region, Window
 from stridewise.schedule.outline import Outline
+from stridewise.schedule.translator import Translator
 from stridewise.schedule.tree import BULK_ALIGNMENT, LINE, MAX_VECTOR_BYTES, TEAM_HEADER, For, Statement
 
 

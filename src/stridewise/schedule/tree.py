@@ -73,7 +73,7 @@ class Rows(NamedTuple):
         return max(-self.step, 0) * (self.length - 1)
 
     def places(self, lanes: int) -> list[int]:
-        """Where each lane is, from the first row's lowest element, for a vector that starts anywhere in it."""
+        """Where each lane is, from the first row's lowest element, for a vector that starts in that row."""
         positions = (divmod(lane, self.length) for lane in range(self.length - 1 + lanes))
         return [self.lead + row * self.pitch + column * self.step for row, column in positions]
 

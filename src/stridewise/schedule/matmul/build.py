@@ -17,9 +17,10 @@ from stridewise.schedule.launch import Launch
 from stridewise.schedule.matmul.outline import MatmulOutline, Operand, Sweep
 from stridewise.schedule.matmul.tilings import CHUNK_ROWS, CONSUMERS
 from stridewise.schedule.matmul.tree import Copying, Matmul, MatmulSchedule, Matrix, Pass, Range, Staged
-from stridewise.schedule.operands import Parameter, Translator
+from stridewise.schedule.operands import Parameter
 from stridewise.schedule.task import Task
 from stridewise.schedule.teams import Block
+from stridewise.schedule.translator import Translator
 from stridewise.schedule.tree import Statement, Walk
 from stridewise.targets import Gpu
 from stridewise.targets.fragments import COLUMN, DEPTH, ELEMENT, PIECE, ROW, WARPGROUP, Tile
