@@ -91,7 +91,7 @@ def compile_graph(
 
 def plan_graph(graph: Graph, outputs: Sequence[Node], placement: Placement, tma: str) -> Compilation:
     target = placement.target
-    plan = fuse(graph, outputs, chains=not target.gpu)
+    plan = fuse(graph, outputs, on_cpu=not target.gpu)
     steps = [
         step.work
         if isinstance(step.work, Node)

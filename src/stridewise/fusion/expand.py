@@ -43,7 +43,8 @@ class Expansion:
     """`steps` holds the nests and the call nodes, in program order. The nests in `ordered` overwrite
     part of what the nest before them stored."""
 
-    def __init__(self, nodes: Sequence[Node], cuts: Cuts) -> None:
+    def __init__(self, nodes: Sequence[Node], cuts: Cuts, cache_bytes: int) -> None:
+        self._cache_bytes = cache_bytes
         self.terms = Terms()
         self.steps: list[Nest | Node] = []
         self.ordered: set[Nest] = set()
@@ -105,7 +106,7 @@ class Expansion:
             index = tuple(i for number, i in enumerate(index) if number not in numbers)
         home = home or (_dense(node) if factor else _temporary(node, nest, index))
         nest = self._arrange(replace(nest, target=home.at(index)))
-        if node.op == "reduce" and should_split(nest.axes, nest.folded):
+        if node.op == "reduce" and should_split(nest.axes, nest.folded, self._cache_bytes // nest.widest):
             self.steps += self._split(nest)
         else:
             self.steps.append(nest)

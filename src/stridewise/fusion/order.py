@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
-from stridewise.fusion.nest import axes_of, estimate, is_tiny
+from stridewise.fusion.nest import axes_of, estimate, is_tiny, volume
 from stridewise.ir.index import Axis, Index, Quotient
-from stridewise.ir.sizes import hint
+from stridewise.ir.sizes import hint, is_static
 
 MAX_ROW = 1 << 18
 """The most elements that a task keeps on chip between passes."""
 _MAX_LONE_ROW = 1 << 15  # A longer row is worth sharing between threads, if there are few.
 _MAX_STRIP = 32  # Rows that a strip of columns walks down: about what hardware prefetchers follow.
 _MAX_BATCHED_STRIP = 2048
+_TWO_STRIPS = 128  # Columns. Fewer make a single task.
 
 
 def memory_order(axes: Sequence[Axis], addresses: Iterable[Index]) -> tuple[Axis, ...]:
@@ -53,8 +54,9 @@ def without_tiny_tail(axes: Sequence[Axis]) -> Sequence[Axis]:
     return axes[:end]
 
 
-def should_split(axes: Sequence[Axis], folded: Collection[Axis]) -> bool:
-    """Whether tasks should share each result of a reduction, rather than each take whole results."""
+def should_split(axes: Sequence[Axis], folded: Collection[Axis], cached: int) -> bool:
+    """Whether tasks should share each result of a reduction, rather than each take whole results. Up to
+    `cached` elements can be walked in any order."""
     length = estimate(folded)
     if length <= _MAX_STRIP and all(map(is_tiny, folded)):
         return False
@@ -64,4 +66,8 @@ def should_split(axes: Sequence[Axis], folded: Collection[Axis]) -> bool:
         return True
     if looped[-1] in folded:
         return length > (MAX_ROW if estimate(kept) >= 4 else _MAX_LONE_ROW)
+    if is_static(size := volume(axes)) and size <= (
+        cached if estimate(kept) >= _TWO_STRIPS else cached // 16
+    ):
+        return False
     return length > (_MAX_STRIP if looped[0] in folded else _MAX_BATCHED_STRIP)

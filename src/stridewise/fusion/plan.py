@@ -15,6 +15,7 @@ from stridewise.ir.graph import Graph, Node, reachable
 from stridewise.ir.sizes import hint
 
 _SMALL_GRAPH, _WORTH_REPLANNING = 500, 4 << 20  # A large graph is planned again only to spare many bytes.
+_CPU_CACHE = 2 << 20  # The second-level caches of two cores.
 _SIBLINGS = 4  # How many recent users of a buffer a new nest tries to join.
 _MAX_SEARCH = 1024  # Edges to follow before a dependence is assumed.
 _FUSED, _LAST, _STAGED = range(3)  # A write may join any kernel; only other writes; and only copy a snapshot.
@@ -86,17 +87,14 @@ class Plan:
     homes: dict[Node, Home]  # Of the kept nodes.
 
 
-def fuse(graph: Graph, outputs: Sequence[Node], chains: bool = False) -> Plan:
-    """Plan hopefully, and again wherever that would read an overwritten argument or spill a cheap value.
-
-    `chains` says that the target has a template for chains of products.
-    """
+def fuse(graph: Graph, outputs: Sequence[Node], on_cpu: bool = False) -> Plan:
+    """Plan hopefully, and again wherever that would read an overwritten argument or spill a cheap value."""
     nodes = reachable([*outputs, *graph.effects])
     writes = dict.fromkeys((node for node in graph.effects if node.op == "write"), _FUSED)
     recomputed: set[Node] = set()
     small = len(nodes) < _SMALL_GRAPH
     for attempt in range(3):
-        plan = _attempt(nodes, writes, recomputed, chains)
+        plan = _attempt(nodes, writes, recomputed, on_cpu)
         spilled = {
             buffer.node
             for buffer in plan.escaping
@@ -107,19 +105,19 @@ def fuse(graph: Graph, outputs: Sequence[Node], chains: bool = False) -> Plan:
             return plan
         recomputed |= spilled
         writes |= {write: max(level, writes[write]) for write, level in unsafe.items()}
-    return _attempt(nodes, dict.fromkeys(writes, _STAGED), recomputed, chains)
+    return _attempt(nodes, dict.fromkeys(writes, _STAGED), recomputed, on_cpu)
 
 
-def _attempt(nodes: Sequence[Node], writes: dict[Node, int], recomputed: set[Node], chains: bool) -> Plan:
+def _attempt(nodes: Sequence[Node], writes: dict[Node, int], recomputed: set[Node], on_cpu: bool) -> Plan:
     snapshots: set[Node] = set()
     for write in (write for write, level in writes.items() if level == _STAGED):
         value = write.args[0]
         operands = value.args[1:] if scatters_in_place(write) else (value,)
         snapshots.update(node for node in operands if node.op not in ("constant", "iota"))
     cuts = Cuts(nodes, snapshots, recomputed)
-    expansion = Expansion(nodes, cuts)
+    expansion = Expansion(nodes, cuts, _CPU_CACHE if on_cpu else 0)
     steps = _Grouping(
-        expansion, {write for write, level in writes.items() if level > _FUSED}, chains
+        expansion, {write for write, level in writes.items() if level > _FUSED}, chains=on_cpu
     ).in_order()
     touched = Counter(b for step in steps if isinstance(step.work, Group) for b in step.work.accesses)
     escaping = {buffer for buffer, count in touched.items() if buffer.temporary and count > 1}

@@ -34,14 +34,13 @@ def only_live(combiner: str, value: Value, live: Value | None) -> Value:
 class Accumulator:
     def __init__(self, builder: Builder, fold: Fold, lanes: int, in_blocks: bool) -> None:
         self.builder, self.combiner, self.dtype = builder, fold.combiner, fold.value.dtype
-        self.total = self._start(lanes)
+        self.scope, self.total = fold.scope, self._start(lanes)
         self.block = self.total
-        self.error: Variable | None = None
-        if self.combiner == "add" and self.dtype.is_float:
-            if fold.running:
-                self.total.set(-0.0)  # A scan begins with its first element, whatever its sign.
-            elif in_blocks:
-                self.error = self._start(lanes)
+        rounds = self.combiner == "add" and self.dtype.is_float
+        if rounds and fold.running:
+            self.total.set(-0.0)  # A scan begins with its first element, whatever its sign.
+        self.is_compensated = rounds and in_blocks and not fold.running
+        self._error, self._last_blocks = self._start(lanes), self._start(lanes)
 
     def _start(self, lanes: int) -> Variable:
         return Variable(self.builder.value(identity(self.combiner, self.dtype), self.dtype, lanes))
@@ -54,18 +53,34 @@ class Accumulator:
         self.block.set(result)
         return result
 
-    def end_block(self) -> None:
+    def scan(self, value: Value) -> Value:
+        """The running fold at each lane, for a combiner that is exact in any order."""
+        lanes, nothing = (
+            value.lanes,
+            self.builder.value(identity(self.combiner, self.dtype), self.dtype, value.lanes),
+        )
+        for distance in (1 << k for k in range(lanes.bit_length() - 1)):
+            earlier = nothing.shuffle(range(lanes - distance, 2 * lanes - distance), value)
+            value = math.apply(self.combiner, value, earlier)
+        before = self.total.get()
+        self.total.set(math.apply(self.combiner, value.shuffle([lanes - 1] * before.lanes), before))
+        return math.apply(self.combiner, value, before.shuffle([k % before.lanes for k in range(lanes)]))
+
+    def end_block(self, ending: int | None = None) -> None:
+        """Where the fold's own loop is `ending`, too few additions are left for their errors to matter."""
         block, total = narrow(self.combiner, self.block.get(), self.total.lanes), self.total.get()
+        self.block.set(identity(self.combiner, self.dtype))
+        if self.is_compensated and ending == self.scope:
+            self._last_blocks.set(self._last_blocks.get() + block)
+            return
         result = math.apply(self.combiner, total, block)
-        if self.error is not None:
+        if self.is_compensated:
             taken = result - total
-            self.error.set(self.error.get() + ((total - (result - taken)) + (block - taken)))
+            self._error.set(self._error.get() + ((total - (result - taken)) + (block - taken)))
         self.total.set(result)
-        self.block = self.total
 
     def result(self) -> Value:
-        total = self.total.get()
-        if self.error is not None:
-            error = self.error.get()
-            total = error.eq(error).select(total + error, total)  # An infinite total has a NaN error.
-        return total
+        if not self.is_compensated:
+            return self.total.get()
+        error = self._error.get()  # That of an infinite total is NaN.
+        return self.total.get() + (error.eq(error).select(error, 0) + self._last_blocks.get())

@@ -131,10 +131,13 @@ class Lowering(abc.ABC):
     ) -> None:
         """Take unmasked steps, at least one, up to `stop`; in blocks, if a sum's accuracy needs them."""
         builder = self.builder
-        in_blocks = any(accumulator.error is not None for accumulator in folds)
-        with builder.loop() if in_blocks else nullcontext():
+        in_blocks = any(accumulator.is_compensated for accumulator in folds)
+        with (
+            fold_block(folds, span.lanes if span else 0, loop),
+            builder.loop() if in_blocks else nullcontext(),
+        ):
             end = builder.op("min", stop, counter.get() + BLOCK * step) if in_blocks else stop
-            with fold_block(folds, span.lanes if span else 0), builder.loop():
+            with builder.loop():
                 index = counter.get()
                 with self.value.scope(loop.axis, index, span):
                     self.body(loop.body)
@@ -142,6 +145,8 @@ class Lowering(abc.ABC):
                 builder.stay(counter.get() < end)
             if in_blocks:
                 builder.stay(counter.get() < stop)
+                for accumulator in folds:
+                    accumulator.end_block()
 
     def vector_terms(self, loop: For) -> set[Node]:
         """The terms of a vector loop that have a value for each lane."""
@@ -176,7 +181,11 @@ class Lowering(abc.ABC):
         live = self.value.span.live if self.value.scopes[-1].span else None
         accumulators = self._accumulators[fold.result]
         accumulator = accumulators[self._step % len(accumulators)]
-        result = accumulator.add(only_live(fold.combiner, self.value(fold.value), live))
+        value, scope = only_live(fold.combiner, self.value(fold.value), live), self.value.scopes[-1]
+        along_lanes = fold.running and scope.span
+        result = (
+            accumulator.scan(value.splat(self.value.span.lanes)) if along_lanes else accumulator.add(value)
+        )
         if fold.running:
             self.value.define(fold.result, result)
 
@@ -188,12 +197,13 @@ class Lowering(abc.ABC):
 
 
 @contextmanager
-def fold_block(accumulators: Sequence[Accumulator], lanes: int) -> Iterator[None]:
+def fold_block(accumulators: Sequence[Accumulator], lanes: int, loop: For) -> Iterator[None]:
+    """Steps of a loop, of so many lanes, or with 0 of as many as each total has."""
     for accumulator in accumulators:
         accumulator.begin_block(lanes or accumulator.total.lanes)
     yield
     for accumulator in accumulators:
-        accumulator.end_block()
+        accumulator.end_block(ending=loop.axis)
 
 
 def _folds(loop: For) -> list[Fold]:

@@ -65,7 +65,7 @@ class SimdLowering(Lowering):
         # The masked steps run on past the end, and around to the lanes before `first`.
         counter.set(end)
         limit = stop if head is None else stop + (first - start)
-        with builder.when(end < limit), fold_block(folds, lanes), builder.loop():
+        with builder.when(end < limit), fold_block(folds, lanes, loop), builder.loop():
             index = position = counter.get()
             left = stop - position
             if head is not None:
@@ -109,7 +109,8 @@ class SimdLowering(Lowering):
         """Decide whether the wide steps stream their stores, which they can if one head of lanes
         aligns them all. Returns the length of that head."""
         stores = [s for s in loop.body if isinstance(s, Store) and _can_stream(s, wide)]
-        if not stores or not stores[0].stream:
+        scans = any(isinstance(s, Fold) and s.running for s in loop.body)  # It can't leave a head for last.
+        if not stores or not stores[0].stream or scans:
             return None
         builder, head = self.builder, self.builder.variable(0)
         streaming = builder.variable(builder.value(False, BOOL))

@@ -116,7 +116,7 @@ class SimtLowering(Lowering):
         self, loop: For, index: Value, count: Value, lanes: int, folds: list[Accumulator]
     ) -> None:
         span = Span(lanes, count, first_lanes(count, lanes))
-        with fold_block(folds, lanes), self.value.scope(loop.axis, index, span):
+        with fold_block(folds, lanes, loop), self.value.scope(loop.axis, index, span):
             self.body(loop.body)
 
     def _aligned(self, loop: For, start: Value, lanes: int) -> Value:

@@ -46,6 +46,7 @@ from stridewise.schedule.tree import (
     Walk,
 )
 
+_ONE_AT_A_TIME = 20  # The work of moving an element alone, beside that of an instruction on one lane.
 _PREFETCHING_BYTES = 32 << 20  # A kernel that touches more waits for memory.
 _STREAMING_BYTES = 64 << 20  # One that touches more leaves nothing useful in the cache.
 
@@ -67,7 +68,7 @@ class Assembler:
         self.staging = Staging(self.task)
         self.work = 0  # Beyond that of the nests.
         self.waiting: Await | None = None
-        self.traffic = outline.traffic()
+        self.traffic = outline.traffic
         self.handed_over: dict[Access, Node | Access] = {}  # What stands in for a load.
         self.spilled: dict[Access, Access] = {}  # The same, once the stage that computes it is over.
         self.closing: dict[Axis, list[Statement]] = {}  # What follows each loop.
@@ -79,6 +80,9 @@ class Assembler:
         work = self.work + volume(outline.group.largest.axes) * len(outline.staged)
         for nest in outline.group.nests:
             work += volume(nest.axes) * (nest.cost + 1) * max(nest.value.dtype.size // 4, 1)
+        work = (
+            work if self.gpu else sizes.maximum(work, self.traffic)
+        )  # A byte takes about an instruction's time.
         team, block, tasks, scratch = None, None, outline.tasks, task.scratch
         if isinstance(outline, GpuOutline):
             width, count = operands.parameter("width", outline.width), operands.parameter("tasks", tasks)
@@ -178,6 +182,8 @@ class Assembler:
         for access, walk in translator.walks.items():
             if access.buffer not in self.task.windows:
                 self._note(access, walk)
+        gathers = sum(walk in (Walk.STRIDED, Walk.INDEXED) for walk in translator.walks.values())
+        self.work += volume(outline.loops(stage)) * _ONE_AT_A_TIME * (gathers + 2 * (not lane))
         body += [
             *self._prefetches(stage, translator),
             *self._stores(translator, results.pop((None, None), [])),

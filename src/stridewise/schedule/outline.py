@@ -15,13 +15,14 @@ from stridewise.ir.sizes import ceil_div, hint, is_static, round_up
 from stridewise.schedule.bulk import Bulk
 from stridewise.schedule.canonical import period_of
 from stridewise.schedule.stages import Stage, assign_stages
-from stridewise.schedule.tiles import FOLDED, LANE, REREAD, SUMMED, TRANSPOSED, choose_tiles
-from stridewise.schedule.tree import TRANSPOSE_BLOCK
+from stridewise.schedule.tiles import FOLDED, LANE, REREAD, SUMMED, TRANSPOSED, TRANSPOSED_TILE, choose_tiles
+from stridewise.schedule.tree import MAX_VECTOR_BYTES, TRANSPOSE_BLOCK
 from stridewise.targets import Target
 
 _MIN_TRANSPOSED_ROW, _MAX_TRANSPOSED_ROW = 6, 1 << 14
-_NARROW = 32
-_MAX_SHORT_ROW, _MAX_STEPS, _MAX_STEPS_COST = 128, 8, 400
+_NARROW, _TALL = 32, 32
+_UNSHARED_STRIP, _CORE_CACHE = 2048, 1 << 20
+_MAX_SHORT_ROW, _MAX_STEPS, _MAX_STEPS_COST = 256, 16, 480
 
 KeptRows = dict[Access, list[Axis]]
 """Values, each with the inner axes that it spans."""
@@ -63,6 +64,7 @@ class Outline:
         targets = (nest.target for nest in stage.nests if nest.kind is Kind.STORE)
         return any(target and self.in_memory(target.buffer) for target in targets)
 
+    @functools.cached_property
     def traffic(self) -> int:
         """The bytes that the kernel must move at least."""
         touched: dict[tuple[Buffer, bool], dict[Index, int]] = {}
@@ -94,6 +96,8 @@ class Outline:
                 and self._is_whole(axis)
             ):
                 steps = ceil_div(axis.extent * max(nest.widest for nest in nests), vector_bytes)
+                if steps > 1 and axis is self.lane and self.has_inner:
+                    continue
                 if steps <= 2 or (
                     steps <= _MAX_STEPS and steps * sum(n.cost for n in nests) <= _MAX_STEPS_COST
                 ):
@@ -102,7 +106,7 @@ class Outline:
 
     def _is_whole(self, axis: Axis) -> bool:
         """Whether every task covers all of a short axis."""
-        return True
+        return not (self.transposed and axis is self.lane) or axis.extent <= TRANSPOSED_TILE
 
     @property
     def rows_stay_in_registers(self) -> bool:
@@ -200,7 +204,18 @@ class Outline:
     def _tile(self) -> tuple[Tiles, Tiles]:
         """For each outer axis, a task's extent and the number of tasks."""
         inner_size = volume(axis for axis in self.group.largest.axes if axis not in self.group.outer)
-        return self._tiles_from(choose_tiles, inner_size)
+        lanes = (
+            self._strip_bytes() // self.group.largest.widest
+            if hint(inner_size) >= _TALL
+            else MAX_VECTOR_BYTES
+        )
+        return self._tiles_from(choose_tiles, inner_size, lanes)
+
+    def _strip_bytes(self) -> int:
+        """The least width of a task that walks down columns. Cores that store to neighbouring strips take
+        each other's lines, which costs more than it gains while one core's cache would hold everything."""
+        stores = any(stage.inner and self.stores_to_memory(stage) for stage in self.stages)
+        return _UNSHARED_STRIP if stores and hint(self.traffic) < _CORE_CACHE else MAX_VECTOR_BYTES
 
     def _tiles_from(self, choose: Callable[..., tuple[int, ...]], *extra: int) -> tuple[Tiles, Tiles]:
         outer = self.outer

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from stridewise.ir.sizes import ceil_div
-from stridewise.schedule.tree import MAX_VECTOR_BYTES, TRANSPOSE_BLOCK
+from stridewise.schedule.tree import TRANSPOSE_BLOCK
 
 LANE, FOLDED, SUMMED, TRANSPOSED, REREAD = 1, 2, 4, 8, 16
 """Roles. Along such an axis vectors run; tasks fold; they do so in memory; staged operands are contiguous;
@@ -18,21 +18,24 @@ _SHARE_COLUMNS = 4096  # That share stays in the first-level cache.
 _STRIP_COLUMNS = 2048  # So do the rows that a stencil reads.
 # The columns of a transposed tile, which with one block of rows stays in the first-level cache. Beyond the
 # last-level cache, longer runs of memory matter more.
-_TRANSPOSED_TILE, _CACHED_SIZE = 128, 1 << 22
+TRANSPOSED_TILE, _CACHED_SIZE = 128, 1 << 22
 
 
-def choose_tiles(extents: tuple[int, ...], roles: tuple[int, ...], inner_size: int) -> tuple[int, ...]:
-    """The extent of a task along each outer axis, and then the number of tasks along each."""
+def choose_tiles(
+    extents: tuple[int, ...], roles: tuple[int, ...], inner_size: int, lanes: int
+) -> tuple[int, ...]:
+    """The extent of a task along each outer axis, and then the number of tasks along each. Tasks take
+    whole multiples of `lanes`."""
     axes = list(zip(extents, roles, strict=True))
     points = min(max(math.prod(extents) * inner_size // _TASKS, _MIN_TASK), _MAX_TASK) // inner_size
     rows = min(max(math.prod(n for n, role in axes if role & SUMMED) // _TASKS, _TASKS), _SHARE_ROWS)
     tiles: list[int] = []
     for extent, role in reversed(axes):
-        wanted, multiple = points, MAX_VECTOR_BYTES if role & LANE else 1
+        wanted, multiple = points, lanes if role & LANE else 1
         if role & TRANSPOSED:
             wanted, multiple = _MIN_TASK // (inner_size * math.prod(tiles)), TRANSPOSE_BLOCK
         elif role & LANE and any(other & TRANSPOSED for other in roles):
-            wanted = multiple = _TRANSPOSED_TILE * (1 + (math.prod(extents) > _CACHED_SIZE))
+            wanted = multiple = TRANSPOSED_TILE * (1 + (math.prod(extents) > _CACHED_SIZE))
         elif role & LANE and any(other & SUMMED for other in roles):
             wanted = _SHARE_COLUMNS
         elif role & REREAD:
