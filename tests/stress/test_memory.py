@@ -191,6 +191,7 @@ def run_out_of_memory(library):
     torch.set_num_threads(1)  # A thread's stack would count.
     begun, total, x = xp.zeros(3), xp.zeros(3), xp.broadcast_to(xp.ones(1, dtype=xp.float64), (5 << 20,))
     program = sw.compile(update, begun, total, x)
+    stacked = sw.compile(lambda x: xp.stack([x, -x] * 2), x)
     used = address_space()
     limit_address_space(used + 5 * x.nbytes // 2)
     for _ in range(3):
@@ -199,6 +200,7 @@ def run_out_of_memory(library):
     assert xp is torch or not begun.any()  # On tensors it may get as far as the plain function would.
     limit_address_space(used + 5 * x.nbytes)  # Too little, if those leaked.
     assert [part[-1] for part in program(begun, total, x)] == [1, 2, 3, 4] and total.tolist() == [1, 1, 1]
+    assert stacked(x)[:, -1].tolist() == [1, -1, 1, -1]  # It needs what the pool has kept of those.
 
 
 @linux

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from stridewise.errors import StridewiseError
 from stridewise.ir import dtypes, sizes
 from stridewise.ir.graph import Alias
 from stridewise.ir.layout import Layout, Shape
@@ -47,7 +48,7 @@ class StoragePool:
         return sum(size for size, _, _ in self._storages)
 
     def empty(self, shape: Shape, strides: Shape, dtype: torch.dtype, size: int) -> Any:
-        if not _SMALLEST <= size <= self._limit:
+        if size < _SMALLEST:
             return _empty(shape, strides, dtype)
         # Other threads find the pool empty meanwhile. A lock could be left held by a fork or by Ctrl-C.
         storages, self._storages = self._storages, []
@@ -56,7 +57,12 @@ class StoragePool:
                 if storages[position][0] == size and self._is_free(storages[position]):
                     storages.append(storages.pop(position))
                     return _over(storages[-1][2], shape, strides, dtype)
-            return self._remember(storages, _empty(shape, strides, dtype), size)
+            try:
+                tensor = _empty(shape, strides, dtype)
+            except RuntimeError:  # What is kept here may be all that stands in the way.
+                storages.clear()
+                tensor = _empty(shape, strides, dtype)
+            return self._remember(storages, tensor, size) if size <= self._limit else tensor
         finally:
             self._storages = storages
 
@@ -96,6 +102,10 @@ class Tensors(Arrays):
     def __init__(self) -> None:
         self.pool = StoragePool()
         exchange = capsule_words(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+        if (major := ctypes.c_uint32.from_buffer(exchange.contents).value) != 1:  # It fixes the layout.
+            raise StridewiseError(
+                f"expected PyTorch to offer version 1 of DLPack, found {major}. Update Stridewise."
+            )
         self.input_kind = exchange[_DESCRIBE]
 
     @functools.cached_property

@@ -35,7 +35,7 @@ def choose_tiles(
         if role & TRANSPOSED:
             wanted, multiple = _MIN_TASK // (inner_size * math.prod(tiles)), TRANSPOSE_BLOCK
         elif role & LANE and any(other & TRANSPOSED for other in roles):
-            wanted = multiple = TRANSPOSED_TILE * (1 + (math.prod(extents) > _CACHED_SIZE))
+            wanted = multiple = TRANSPOSED_TILE * (4 if math.prod(extents) > _CACHED_SIZE else 1)
         elif role & LANE and any(other & SUMMED for other in roles):
             wanted = _SHARE_COLUMNS
         elif role & REREAD:
