@@ -53,7 +53,7 @@ def choose_method(factors: Factors, row: Axis | None, column: Axis, dtype: DType
         long = terms >= _MIN_DOT_VECTORS * lanes
         if rows <= (DOT_ROWS if long else 4) or (long and packing is Packing.GATHERED):
             return Method(_dots(rows, min(6 if roomy else 2, lanes), right.dtype.size))
-    width = 1 if columns <= lanes else 4 if roomy and columns > 2 * lanes else 2
+    width = min(ceil_div(columns, lanes), 4 if roomy else 2)
     cached = terms * columns * dtype.size <= _PANEL_BYTES and right.dtype is dtype
     if few and packing is Packing.COPIED and not cached:
         # One row keeps memory busy without prefetching.
