@@ -61,10 +61,10 @@ def test_a_scalar_is_read_before_the_writes_that_it_depends_on():
 @pytest.mark.parametrize("name", sorted(WORKLOADS.keys() - {"gathered", "cross_entropy", "strided", "rope"}))
 def test_a_new_size_builds_no_kernel(name):
     function = sw.jit(WORKLOADS[name], strict=True)
-    for shape in [(175, 599), (1000, 601)]:  # Beyond the cache, columns split and a search goes by blocks.
+    for shape in [(261, 521), (1000, 601)]:  # Beyond the cache, columns split and a search goes by blocks.
         function(data(*shape))
     before = kernels.load.cache_info().misses
-    for shape in [(129, 629), (803, 633), (958, 1027)]:
+    for shape in [(289, 629), (803, 633), (958, 1027)]:
         function(data(*shape))
     assert kernels.load.cache_info().misses == before
 

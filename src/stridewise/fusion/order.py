@@ -8,6 +8,8 @@ from stridewise.fusion.nest import axes_of, estimate, is_tiny, volume
 from stridewise.ir.index import Axis, Index, Quotient
 from stridewise.ir.sizes import hint, is_static
 
+CORE_CACHE = 1 << 20
+"""The bytes of a CPU's second-level cache."""
 MAX_ROW = 1 << 18
 """The most elements that a task keeps on chip between passes."""
 _MAX_LONE_ROW = 1 << 15  # A longer row is worth sharing between threads, if there are few.

@@ -11,11 +11,11 @@ from stridewise.fusion.cuts import Cut, Cuts, scatters_in_place
 from stridewise.fusion.expand import Expansion, Home
 from stridewise.fusion.groups import Group, merge
 from stridewise.fusion.nest import Buffer, Kind, Nest, Terms, axes_of
+from stridewise.fusion.order import CORE_CACHE
 from stridewise.ir.graph import Graph, Node, reachable
 from stridewise.ir.sizes import hint
 
 _SMALL_GRAPH, _WORTH_REPLANNING = 500, 4 << 20  # A large graph is planned again only to spare many bytes.
-_CPU_CACHE = 2 << 20  # The second-level caches of two cores.
 _SIBLINGS = 4  # How many recent users of a buffer a new nest tries to join.
 _MAX_SEARCH = 1024  # Edges to follow before a dependence is assumed.
 _FUSED, _LAST, _STAGED = range(3)  # A write may join any kernel; only other writes; and only copy a snapshot.
@@ -115,7 +115,7 @@ def _attempt(nodes: Sequence[Node], writes: dict[Node, int], recomputed: set[Nod
         operands = value.args[1:] if scatters_in_place(write) else (value,)
         snapshots.update(node for node in operands if node.op not in ("constant", "iota"))
     cuts = Cuts(nodes, snapshots, recomputed)
-    expansion = Expansion(nodes, cuts, _CPU_CACHE if on_cpu else 0)
+    expansion = Expansion(nodes, cuts, 2 * CORE_CACHE if on_cpu else 0)
     steps = _Grouping(
         expansion, {write for write, level in writes.items() if level > _FUSED}, chains=on_cpu
     ).in_order()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stridewise.ir.dtypes import BOOL, I64, SIGNED, U8, DType
-from stridewise.ir.kernel import Memory, Value
+from stridewise.ir.kernel import ANY_MEMORY, Memory, Value
 from stridewise.lower import masks, permutes
 from stridewise.lower.shuffles import deinterleave, first_lanes, interleave, reverse
 from stridewise.schedule.tree import Site, Walk
@@ -81,9 +81,7 @@ def load(place: Place, mask: Value | None) -> list[Value]:
     """A vector for each member of the site's run."""
     site, lanes, dtype = place.site, place.span.lanes, place.stored_as
     if site.walk is Walk.INTERLEAVED:
-        pieces = place.pieces([True] * site.run)
-        loaded = [masks.load(dtype, place.base, offset, lanes, live, place.memory) for offset, live in pieces]
-        vectors = deinterleave(loaded)
+        vectors = deinterleave([_load_piece(place, *piece) for piece in place.pieces([True] * site.run)])
     elif site.rows:
         vectors = [permutes.load_rows(dtype, site.rows, place.base, place.offset, lanes, place.step)]
     elif site.walk is Walk.TABULATED:
@@ -99,6 +97,15 @@ def load(place: Place, mask: Value | None) -> list[Value]:
         mask = None if mask is None else place.in_memory_order(mask.splat(lanes))
         vectors = [place.in_memory_order(masks.load(dtype, place.base, offsets, lanes, mask, place.memory))]
     return [_decode(vector, place) for vector in vectors]
+
+
+def _load_piece(place: Place, offset: Value, mask: Value | None) -> Value:
+    """Of an interleaved load. Rather than mask the unused end of the last run, a CPU loads from earlier."""
+    (lanes, _, live), spare = place.span, place.site.run - place.site.used
+    if mask is None or live is not None or spare >= lanes or place.site.memory != ANY_MEMORY:
+        return masks.load(place.stored_as, place.base, offset, lanes, mask, place.memory)
+    early = offset.builder.load(place.stored_as, place.base, offset - spare * place.dtype.size, lanes)
+    return early.shuffle([*range(spare, lanes), *[-1] * spare])
 
 
 def store(place: Place, members: Sequence[Value | None], stream: bool = False) -> None:

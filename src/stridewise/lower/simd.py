@@ -147,8 +147,7 @@ class SimdLowering(Lowering):
 
     def _prefetch(self, prefetch: Prefetch) -> None:
         span, base, offset = self.value.span, self.value(prefetch.base), self.value(prefetch.offset)
-        wanted = prefetch.wanted if span.live is None else None
-        with self.builder.when(self.value(wanted).ne(0)) if wanted else nullcontext():
+        with self.builder.when(self.value(prefetch.wanted).ne(0)) if span.live is None else nullcontext():
             for line in range(0, span.lanes * prefetch.step, tree.LINE):
                 self.builder.effect("prefetch", (base, offset + line))
 

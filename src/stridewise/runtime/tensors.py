@@ -33,7 +33,7 @@ _use_count = torch._C._storage_Use_Count
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
     ("madvise", ctypes.CDLL(None))
 )
-_Kept = tuple[int, int, Any]  # A storage, after its size and address.
+_Kept = tuple[int, int, Any, Any]  # A size and an address, an empty tensor over a storage, and that.
 
 
 class StoragePool:
@@ -45,7 +45,7 @@ class StoragePool:
 
     @property
     def size(self) -> int:
-        return sum(size for size, _, _ in self._storages)
+        return sum(kept[0] for kept in self._storages)
 
     def empty(self, shape: Shape, strides: Shape, dtype: torch.dtype, size: int) -> Any:
         if size < _SMALLEST:
@@ -54,9 +54,11 @@ class StoragePool:
         storages, self._storages = self._storages, []
         try:
             for position in reversed(range(len(storages))):
-                if storages[position][0] == size and self._is_free(storages[position]):
-                    storages.append(storages.pop(position))
-                    return _over(storages[-1][2], shape, strides, dtype)
+                kept = storages[position]
+                if kept[0] == size and self._is_free(kept):
+                    del storages[position]
+                    storages.append(kept if kept[2].dtype is dtype else _keep(kept[-1], dtype))
+                    return _view(storages[-1][2], shape, strides, 0)
             try:
                 tensor = _empty(shape, strides, dtype)
             except RuntimeError:  # What is kept here may be all that stands in the way.
@@ -68,20 +70,20 @@ class StoragePool:
 
     @staticmethod
     def _is_free(kept: _Kept) -> bool:
-        """No tensor uses it, nobody holds the storage object, and it is still the memory that we made."""
-        if _use_count(kept[-1]._cdata) > 1 or _references(kept) > _POOL_REFERENCES:
+        """No other tensor uses it, nobody holds the storage object, and it is still the memory that we made."""
+        if _use_count(kept[-1]._cdata) > 2 or _references(kept) > _POOL_REFERENCES:
             return False
-        size, address, storage = kept
+        size, address, _, storage = kept
         return bool(storage.data_ptr() == address and storage.nbytes() == size and storage.resizable())
 
     def _remember(self, storages: list[_Kept], tensor: Any, size: int) -> Any:
         room = min(max(_ALWAYS_KEPT, 3 * size), self._limit) - size
-        while sum(each for each, _, _ in storages) > room:
+        while sum(kept[0] for kept in storages) > room:
             del storages[0]
         address = tensor.data_ptr()
         if size >= _HUGE and hasattr(mmap, "MADV_HUGEPAGE"):
             _madvise(address & -mmap.PAGESIZE, size, mmap.MADV_HUGEPAGE)
-        storages.append((size, address, tensor.untyped_storage()))
+        storages.append(_keep(tensor.untyped_storage(), tensor.dtype))
         return tensor
 
 
@@ -90,12 +92,11 @@ def _references(kept: _Kept) -> int:
     return sys.getrefcount(kept[-1])
 
 
-_POOL_REFERENCES = _references((0, 0, object()))
+def _keep(storage: torch.UntypedStorage, dtype: torch.dtype) -> _Kept:
+    return storage.nbytes(), storage.data_ptr(), _empty((0,), (1,), dtype).set_(storage), storage
 
 
-def _over(storage: torch.UntypedStorage, shape: Shape, strides: Shape, dtype: torch.dtype) -> Any:
-    # Viewing afresh leaves behind the version count that `set_` bumps.
-    return _view(_empty((0,), (1,), dtype).set_(storage), shape, strides, 0)
+_POOL_REFERENCES = _references(_keep(torch.UntypedStorage(1), torch.uint8))
 
 
 class Tensors(Arrays):

@@ -27,13 +27,14 @@ from stridewise.schedule.gpu_outline import GpuOutline
 from stridewise.schedule.launch import Launch
 from stridewise.schedule.operands import Operands, Parameter, Region
 from stridewise.schedule.outline import Outline
-from stridewise.schedule.prefetch import loads_to_prefetch
+from stridewise.schedule.prefetch import loads_to_prefetch, worthwhile_bytes
 from stridewise.schedule.stages import Stage
 from stridewise.schedule.staging import Staging
 from stridewise.schedule.task import Task
 from stridewise.schedule.teams import Block, pack
 from stridewise.schedule.translator import Translator
 from stridewise.schedule.tree import (
+    LAST_LEVEL_CACHE,
     Await,
     Check,
     Evaluate,
@@ -47,8 +48,7 @@ from stridewise.schedule.tree import (
 )
 
 _ONE_AT_A_TIME = 20  # The work of moving an element alone, beside that of an instruction on one lane.
-_PREFETCHING_BYTES = 32 << 20  # A kernel that touches more waits for memory.
-_STREAMING_BYTES = 64 << 20  # One that touches more leaves nothing useful in the cache.
+_STREAMING_BYTES = 2 * LAST_LEVEL_CACHE  # A kernel that touches more leaves nothing useful in the cache.
 
 
 class Result(NamedTuple):
@@ -117,7 +117,7 @@ class Assembler:
         """What fills tiles of scratch, and the outermost loop over those."""
         tiles: list[Statement] = []
         for load, lane in self.outline.staged.items():
-            tiles.append(self.staging.transpose(load, lane, self._exceeds(_PREFETCHING_BYTES)))
+            tiles.append(self.staging.transpose(load, lane, self._exceeds(LAST_LEVEL_CACHE)))
             self._note(load.attr, Walk.TRANSPOSED)
         return tiles, self.outline.transposed
 
@@ -253,8 +253,7 @@ class Assembler:
         for load, distance in () if self.gpu else loads_to_prefetch(self.outline, stage, translator):
             ahead = load.attr._replace(address=load.attr.address + distance)
             pointer, step = translator.pointer(ahead), abs(stride_of(load, translator.lane))
-            wanted = self._exceeds(_PREFETCHING_BYTES) if self.outline.stores_to_memory(stage) else None
-            prefetches.append(Prefetch(*pointer, step, wanted))
+            prefetches.append(Prefetch(*pointer, step, self._exceeds(worthwhile_bytes(self.outline))))
         return prefetches
 
 

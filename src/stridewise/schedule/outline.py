@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from stridewise.fusion.groups import Group
 from stridewise.fusion.nest import Access, Buffer, Kind, Nest, axes_of, is_masked, volume
+from stridewise.fusion.order import CORE_CACHE
 from stridewise.ir import sizes
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis, Index
@@ -21,7 +22,7 @@ from stridewise.targets import Target
 
 _MIN_TRANSPOSED_ROW, _MAX_TRANSPOSED_ROW = 6, 1 << 14
 _NARROW, _TALL = 32, 32
-_UNSHARED_STRIP, _CORE_CACHE = 2048, 1 << 20
+_UNSHARED_STRIP = 2048
 _MAX_SHORT_ROW, _MAX_STEPS, _MAX_STEPS_COST = 256, 16, 480
 
 KeptRows = dict[Access, list[Axis]]
@@ -215,7 +216,7 @@ class Outline:
         """The least width of a task that walks down columns. Cores that store to neighbouring strips take
         each other's lines, which costs more than it gains while one core's cache would hold everything."""
         stores = any(stage.inner and self.stores_to_memory(stage) for stage in self.stages)
-        return _UNSHARED_STRIP if stores and hint(self.traffic) < _CORE_CACHE else MAX_VECTOR_BYTES
+        return _UNSHARED_STRIP if stores and hint(self.traffic) < CORE_CACHE else MAX_VECTOR_BYTES
 
     def _tiles_from(self, choose: Callable[..., tuple[int, ...]], *extra: int) -> tuple[Tiles, Tiles]:
         outer = self.outer

@@ -7,15 +7,25 @@ so it fetches a later row; and so do a strip of a stencil, and a row that is rea
 from __future__ import annotations
 
 from stridewise.fusion.nest import Buffer, is_masked
+from stridewise.fusion.order import CORE_CACHE
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis, Index
 from stridewise.ir.sizes import hint
 from stridewise.schedule.outline import Outline
 from stridewise.schedule.stages import Stage
 from stridewise.schedule.translator import Translator
-from stridewise.schedule.tree import Walk
+from stridewise.schedule.tree import LAST_LEVEL_CACHE, Walk
 
 _AHEAD = 4096  # Bytes.
+_HEAVY = 80
+
+
+def worthwhile_bytes(outline: Outline) -> int:
+    """The traffic from which to prefetch. It slows a light pass that the last-level cache feeds, but work
+    that leaves that cache idle gains much sooner."""
+    several = sum(bool(stage.inner) for stage in outline.stages) > 1
+    is_heavy = sum(nest.cost for nest in outline.group.nests) >= _HEAVY
+    return CORE_CACHE if several or is_heavy else LAST_LEVEL_CACHE
 
 
 def loads_to_prefetch(outline: Outline, stage: Stage, translator: Translator) -> list[tuple[Node, int]]:

@@ -34,6 +34,7 @@ MAX_RUN = 16
 TRANSPOSE_BLOCK = 16
 """The rows that a CPU transposes at a time."""
 LINE = 64
+LAST_LEVEL_CACHE = 32 << 20
 GPU_VECTOR_BYTES, MAX_GPU_LANES = 16, 8
 """The most that one thread of a GPU moves at a step."""
 TEAM_HEADER = 384
@@ -138,12 +139,12 @@ class Check(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    """Hints at `step` bytes for each lane. Unmasked steps do so only where `wanted`, if given, is nonzero."""
+    """Hints at `step` bytes for each lane. Unmasked steps do so only where `wanted` is nonzero."""
 
     base: Node
     offset: Node
     step: int
-    wanted: Node | None
+    wanted: Node
 
 
 class Element(NamedTuple):
