@@ -1,4 +1,4 @@
-"""Rows too short for a loop, or for a vector: unrolled steps, permutes, small tables, and scans along lanes."""
+"""Rows too short for a loop, or for a vector: unrolled steps, permutes, small tables, and scans."""
 
 import numpy as np
 import pytest

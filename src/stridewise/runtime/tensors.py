@@ -70,7 +70,7 @@ class StoragePool:
 
     @staticmethod
     def _is_free(kept: _Kept) -> bool:
-        """No other tensor uses it, nobody holds the storage object, and it is still the memory that we made."""
+        """No other tensor uses it, nobody holds the storage object, and it is still the memory we made."""
         if _use_count(kept[-1]._cdata) > 2 or _references(kept) > _POOL_REFERENCES:
             return False
         size, address, _, storage = kept
@@ -96,7 +96,7 @@ def _keep(storage: torch.UntypedStorage, dtype: torch.dtype) -> _Kept:
     return storage.nbytes(), storage.data_ptr(), _empty((0,), (1,), dtype).set_(storage), storage
 
 
-_POOL_REFERENCES = _references(_keep(torch.UntypedStorage(1), torch.uint8))
+_POOL_REFERENCES = _references(_keep(_empty((1,), (1,), torch.uint8).untyped_storage(), torch.uint8))
 
 
 class Tensors(Arrays):
