@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from stridewise.codegen.instructions import Instructions
-from stridewise.codegen.text import Module, literal, scalar_type
-from stridewise.ir.dtypes import F16, I16
+from stridewise.codegen.text import Module, literal, scalar_type, type_of
+from stridewise.ir.dtypes import F16, I16, U64
 from stridewise.ir.kernel import Function, Memory, Value
 from stridewise.targets import Target
 
@@ -35,6 +35,20 @@ class X86Instructions(Instructions):
         bits = Value(result.builder, I16)
         self.names[bits] = super().op_load(bits, memory, base, offset, mask)
         return self.let(f"bitcast i16 {self.op_opaque(bits, None, bits)} to half")
+
+    def op_mulhi(self, result: Value, attr: None, a: Value, b: Value) -> str:
+        """Vectors have only a product of 32-bit halves, and LLVM would take the lanes apart instead."""
+        if a.lanes == 1 or a.dtype is not U64:
+            return super().op_mulhi(result, attr, a, b)
+
+        def op(name: str, x: str, y: str) -> str:
+            return self.let(f"{name} {type_of(a)} {x}, {y}")
+
+        low, half = literal(2**32 - 1, U64, a.lanes), literal(32, U64, a.lanes)
+        (a0, a1), (b0, b1) = ((op("and", x, low), op("lshr", x, half)) for x in map(self.name, (a, b)))
+        first = op("add", op("mul", a1, b0), op("lshr", op("mul", a0, b0), half))
+        second = op("add", op("mul", a0, b1), op("and", first, low))
+        return op("add", op("mul", a1, b1), op("add", op("lshr", first, half), op("lshr", second, half)))
 
     def op_scalb(self, result: Value, attr: None, x: Value, exponent: Value) -> str:
         return self._avx512("scalef", result, (x, exponent))

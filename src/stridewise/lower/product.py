@@ -19,7 +19,7 @@ from stridewise.ir.kernel import Operand, Value, Variable
 from stridewise.lower import math
 from stridewise.lower.shuffles import first_lanes, pick, transpose_tile
 from stridewise.lower.terms import Evaluator
-from stridewise.schedule.tree import LINE, Matrix, Packing, Product
+from stridewise.schedule.tree import LINE, TRANSPOSE_BLOCK, Matrix, Packing, Product
 from stridewise.targets import Target
 
 
@@ -245,7 +245,8 @@ class _Scaled(_Kernel):
         start, step = self.value(matrix.panel), self.value(matrix.panel_step)
         panel = _Factor(self.dtype, start, builder.value(size), step)
         if matrix.packing is Packing.TRANSPOSED:
-            transpose_tile(size, length, count, source.start, source.pitch, start, step, builder.value(0))
+            tile = length, count, source.start, source.pitch
+            transpose_tile(size, TRANSPOSE_BLOCK, *tile, start, step, builder.value(0))
             return panel
         offsets: list[Operand] = [k * lanes * source.dtype.size for k in range(width)]
         if matrix.packing is Packing.GATHERED:

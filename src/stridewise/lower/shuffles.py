@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 from stridewise.ir.dtypes import I32, SIGNED
 from stridewise.ir.kernel import Builder, Value
-from stridewise.schedule.tree import TRANSPOSE_BLOCK
+from stridewise.schedule.tree import TRANSPOSE_BLOCK, TRANSPOSE_PIECE
 
 _AHEAD = 128  # Bytes.
-_PIECE = 16  # Bytes.
 
 
 def lane_numbers(builder: Builder, lanes: int) -> Value:
@@ -77,6 +76,7 @@ def interleave(members: Sequence[Value]) -> list[Value]:
 
 def transpose_tile(
     size: int,
+    block: int,
     rows: Value,
     columns: Value,
     source: Value,
@@ -87,22 +87,22 @@ def transpose_tile(
 ) -> None:
     """Carry out a `Transpose`. Loads put 16-byte pieces of several columns side by side, which leaves
     only shuffles within such pieces: the cheapest kind on every CPU."""
-    builder, dtype, height = rows.builder, SIGNED[size], _PIECE // size
+    builder, dtype, height = rows.builder, SIGNED[size], TRANSPOSE_PIECE // size
     width = min(TRANSPOSE_BLOCK, builder.target.vector_bytes // size)
     # These picks interleave the lower halves of two vectors' pieces, and then the upper halves.
     lower_halves = [k // height * height + k % height // 2 + k % 2 * width for k in range(width)]
     zips = lower_halves, [lane + height // 2 for lane in lower_halves]
     across = [source_pitch * builder.op("min", columns - 1, k) for k in range(width)]
     down = [scratch_pitch * k for k in range(height + 1)]
-    with builder.count(0, rows, TRANSPOSE_BLOCK) as row, builder.count(0, columns, width) as column:
-        top = builder.op("min", row, rows - TRANSPOSE_BLOCK)
+    with builder.count(0, rows, block) as row, builder.count(0, columns, width) as column:
+        top = builder.op("min", row, rows - block)
         left = builder.op("max", builder.op("min", column, columns - width), 0)
         corner = source + top * size + left * source_pitch
         target = builder.variable(scratch + top * scratch_pitch + left * size)
         with builder.when(prefetch.ne(0)):
             for offset in across:
                 builder.effect("prefetch", (corner + _AHEAD, offset))
-        with builder.count(corner, corner + TRANSPOSE_BLOCK * size, _PIECE) as position:
+        with builder.count(corner, corner + block * size, TRANSPOSE_PIECE) as position:
             start = builder.opaque(position)
             vectors = [builder.load(dtype, start, offset, height) for offset in across]
             vectors = [join(vectors[k::height]) for k in range(height)]

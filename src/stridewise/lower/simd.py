@@ -45,7 +45,8 @@ class SimdLowering(Lowering):
 
     def _statement(self, statement: Statement) -> None:
         if isinstance(statement, Transpose):
-            transpose_tile(statement.element.dtype.size, *map(self.value, tree.operands(statement)))
+            operands = map(self.value, tree.operands(statement))
+            transpose_tile(statement.element.dtype.size, statement.block, *operands)
         elif isinstance(statement, Product):
             multiply(statement, self.value, self.target)
         elif isinstance(statement, Prefetch):

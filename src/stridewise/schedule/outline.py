@@ -17,7 +17,7 @@ from stridewise.schedule.bulk import Bulk
 from stridewise.schedule.canonical import period_of
 from stridewise.schedule.stages import Stage, assign_stages
 from stridewise.schedule.tiles import FOLDED, LANE, REREAD, SUMMED, TRANSPOSED, TRANSPOSED_TILE, choose_tiles
-from stridewise.schedule.tree import MAX_VECTOR_BYTES, TRANSPOSE_BLOCK
+from stridewise.schedule.tree import MAX_VECTOR_BYTES, TRANSPOSE_BLOCK, TRANSPOSE_PIECE
 from stridewise.targets import Target
 
 _MIN_TRANSPOSED_ROW, _MAX_TRANSPOSED_ROW = 6, 1 << 14
@@ -241,6 +241,9 @@ class Outline:
         axis = max(found, key=lambda axis: len(found[axis]), default=None)
         return axis, found[axis] if axis else {}
 
+    def _least_transposed(self, size: int) -> int:
+        return min(TRANSPOSE_PIECE // size, TRANSPOSE_BLOCK) if self.cpu else TRANSPOSE_BLOCK
+
     def _contiguous_axis(self, load: Node, lane: Axis) -> Axis | None:
         """The outer axis along which a load is contiguous, if staging it would spare a gather."""
         strides, size = load.attr.address.terms, load.dtype.size
@@ -250,7 +253,7 @@ class Outline:
         if too_long or is_masked(load) or self.group.stores(load.attr.buffer):
             return None
         axis = next((axis for axis in self.outer if strides.get(axis) == size), None)
-        fills_block = axis and axis.extent >= TRANSPOSE_BLOCK and hint(lane.extent) >= _MIN_TRANSPOSED_ROW
+        fills_block = axis and axis.extent >= self._least_transposed(size) and hint(lane.extent) >= _MIN_TRANSPOSED_ROW
         return axis if fills_block else None
 
 

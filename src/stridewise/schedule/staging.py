@@ -62,7 +62,8 @@ class Staging:
         element, extents = tree.Element(SIGNED[size], *sides), (task.length(row), task.length(lane))
         source = self.corner(load, [row, lane]), self.stride(load, lane)
         scratch = task.windows[buffer].base, self.operands.parameter((row, pitch), pitch)
-        return tree.Transpose(element, *extents, *source, *scratch, prefetch)
+        block = TRANSPOSE_BLOCK if row.extent >= TRANSPOSE_BLOCK else tree.TRANSPOSE_PIECE // size
+        return tree.Transpose(element, *extents, *source, *scratch, prefetch, block)
 
     def repeat(self, load: Node, lane: Axis, period: int) -> tree.For:
         """Lay a short row out in scratch again and again, so that a vector may start anywhere in it."""

@@ -31,8 +31,8 @@ MAX_VECTOR_BYTES = 256
 """No vector of a kernel is wider than this."""
 MAX_RUN = 16
 """The most elements that interleaved lanes may lie apart."""
-TRANSPOSE_BLOCK = 16
-"""The rows that a CPU transposes at a time."""
+TRANSPOSE_BLOCK, TRANSPOSE_PIECE = 16, 16
+"""The rows that a CPU transposes at a time, and the bytes of a column that it loads at once."""
 LINE = 64
 LAST_LEVEL_CACHE = 32 << 20
 GPU_VECTOR_BYTES, MAX_GPU_LANES = 16, 8
@@ -169,6 +169,7 @@ class Transpose(NamedTuple):
     scratch: Node
     scratch_pitch: Node
     prefetch: Node  # Where this is nonzero, fetch the tile that is two below.
+    block: int = TRANSPOSE_BLOCK  # Fewer, if the array has fewer rows.
 
 
 class Packing(enum.Enum):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from stridewise.ir.dtypes import F32, F64, I64
+from stridewise.ir.dtypes import F32, F64, I64, U64
 from stridewise.ir.kernel import Value, Variable
 from stridewise.lower.math.floats import FORMATS, flip_sign, fma, unsigned, with_sign
 
@@ -116,14 +116,23 @@ def _quotient(a: Value, b: Value, floor: bool) -> Value:
 def _truncated(a: Value, b: Value) -> Value:
     """The machine's division, kept away from the divisors that can trap."""
     if isinstance(b.literal, int):
-        return -a if b.literal in (0, -1) else a // b
+        return -a if b.literal in (0, -1) else _by_literal(a, b.literal)
     traps = b.eq(0) | b.eq(-1) if a.dtype.kind == "i" else b.eq(0)
     return traps.select(-a, a // traps.select(1, b))
+
+
+def _by_literal(a: Value, divisor: int) -> Value:
+    """Granlund and Montgomery's reciprocal, where LLVM has none for vectors."""
+    if a.dtype is not U64 or a.lanes == 1 or divisor < 2:
+        return a // divisor
+    bits = (divisor - 1).bit_length()
+    upper = a.builder.op("mulhi", a, ((1 << bits) - divisor << 64) // divisor + 1)
+    return upper + (a - upper >> 1) >> bits - 1
 
 
 def _floored(a: Value, b: Value) -> Value:
     if isinstance(b.literal, int) and b.literal > 0:
         sign = a >> a.dtype.bits - 1  # For a negative dividend, floor(a / b) is ~(~a / b).
-        return (unsigned(a ^ sign) // b.literal).bitcast(a.dtype) ^ sign
+        return _by_literal(unsigned(a ^ sign), b.literal).bitcast(a.dtype) ^ sign
     quotient = _truncated(a, b)
     return quotient - _opposed(a - quotient * b, b).cast(a.dtype)
