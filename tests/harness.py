@@ -1,13 +1,17 @@
 """Runs a function plainly and compiled, on twin arguments, and compares all that a caller can see."""
 
+import contextlib
 import warnings
+from unittest import mock
 
 import numpy as np
 
 import stridewise as sw
 from stridewise import targets
+from stridewise.fusion import plan
 from stridewise.ir.graph import Alias
 from stridewise.ir.interpret import array_view
+from stridewise.schedule import build, prefetch
 
 TOLERANCE = {"float64": 1e-12, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2, "complex128": 1e-12}
 
@@ -82,6 +86,17 @@ def target_options(target):
     """ "sm_90a+tma" is that GPU, emulated, with TMA wherever it is legal."""
     name, _, tma = target.partition("+")
     return {"target": name, "emulate": name in targets.GPUS, "tma": "always" if tma else "auto"}
+
+
+@contextlib.contextmanager
+def without_caches():
+    """Small arrays are scheduled as vast ones are: columns split, loads are prefetched and stores stream."""
+    with (
+        mock.patch.multiple(build, LAST_LEVEL_CACHE=1, _STREAMING_BYTES=1),
+        mock.patch.multiple(prefetch, LAST_LEVEL_CACHE=1, CORE_CACHE=1),
+        mock.patch.object(plan, "CORE_CACHE", 0),
+    ):
+        yield
 
 
 def _sharing(results, args):

@@ -1,5 +1,6 @@
 """Random NumPy programs over random layouts."""
 
+import contextlib
 import math
 import tempfile
 import warnings
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 from growth import Dialect, Line, Lines, grow, is_float, random_arrays, random_slices
-from harness import _sharing, assert_equal, flatten, target_options, twin
+from harness import _sharing, assert_equal, flatten, target_options, twin, without_caches
 from numpy.lib.stride_tricks import sliding_window_view
 
 import stridewise as sw
@@ -17,7 +18,7 @@ import stridewise as sw
 DTYPES = ["f4"] * 7 + ["f8", "f8", "f8", "f2", "f2", "bfloat16", "i4", "i8", "i8", "i2", "i1", "u1", "u2"]
 DTYPES += ["u4", "u8", "?", ">f4", ">i2"]
 NUMBERS = [2, -3, 0, 100, 2**31, -(2**63), 2.0, 0.25, -0.0, 1e30, math.inf, math.nan, True, np.float32(3)]
-ROUTES = {"jit": 80, "compile": 3, "dynamic": 9, "saved": 4, "saved dynamic": 4}
+ROUTES = {"jit": 65, "vast": 15, "compile": 3, "dynamic": 9, "saved": 4, "saved dynamic": 4}
 _ = ml_dtypes.bfloat16  # Importing it gives NumPy the name.
 
 
@@ -217,7 +218,7 @@ def _dynamic_specs(args):
 
 
 def _compiled(function, args, route, options):
-    if route == "jit" or not options["strict"]:  # What falls back may not be fit for a file.
+    if route in ("jit", "vast") or not options["strict"]:  # What falls back may not be fit for a file.
         return sw.jit(function, **options)
     try:
         program = sw.compile(function, *(_dynamic_specs(args) if "dynamic" in route else args), **options)
@@ -241,7 +242,8 @@ def _assert_same_zeros(got, want):
 def check(program, target="cpu", route="jit", strict=True):
     """On a CPU it is called twice, since only a later call takes the fast path."""
     options, plain_args = target_options(target), twin(program.args)
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    caches = without_caches() if route == "vast" else contextlib.nullcontext()
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), caches:
         want, rough_want = program.function(NAMESPACE)(*plain_args)
         function = program.function(NAMESPACE | {"nn": sw.nn})
         compiled = _compiled(function, twin(program.args), route, options | {"strict": strict})

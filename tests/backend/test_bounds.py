@@ -6,7 +6,7 @@ import mmap
 import numpy as np
 import pytest
 from backend.workloads import WORKLOADS
-from harness import assert_equal, target_options
+from harness import assert_equal, target_options, without_caches
 
 import stridewise as sw
 from stridewise import targets
@@ -39,6 +39,22 @@ def test_reads_and_updates_stay_inside(name, dtype, target):
             expected, array = values.copy(), fenced(values, at_end)
             assert_equal(compiled(array), function(expected), scale=10)
             np.testing.assert_array_equal(array, expected)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_kernels_for_vast_arrays_stay_inside(name):
+    values = np.random.default_rng(0).integers(0, 4, (41, 1031)).astype("f4")
+    with without_caches():
+        found = sw.jit(WORKLOADS[name], strict=True)(fenced(values, at_end=True))
+    assert_equal(found, WORKLOADS[name](values), scale=10)
+
+
+def test_only_a_vast_result_bypasses_the_cache():
+    def streams(length):
+        program = sw.compile(lambda x: x + 1, sw.TensorSpec((length,), "float32"))
+        return "!nontemporal" in program.source("llvm")
+
+    assert streams(1 << 25) and not streams(1 << 20)
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -4,6 +4,7 @@ import re
 
 import pytest
 from backend.workloads import WORKLOADS
+from harness import assert_same
 
 import stridewise as sw
 
@@ -26,3 +27,14 @@ def test_user_arithmetic_is_never_contracted():
         assert not re.search(
             "fmadd|fmla", sw.compile(lambda a, b: a * b + a, spec, spec, target=target).source("asm")
         )
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_vectors_of_long_integers_are_divided_by_any_constant(dtype):
+    def divide(x):
+        return [np.divmod(x, divisor) for divisor in (1, 3, 1000, 2**31 + 1, 2**62 + 1, 2**63 - 1)]
+
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x = np.random.default_rng(0).integers(low, high, 500, dtype, endpoint=True)
+    x[:4] = low, high, 0, 2**62
+    assert_same(divide, x, exact=True)

@@ -96,6 +96,15 @@ def test_a_small_table_is_looked_up_in_registers(dtype, count):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("dtype", "length"), [("f8", 3), ("f4", 5), ("f4", 15), ("f2", 13)])
+def test_a_short_axis_is_transposed_inside_its_array(dtype, length, target):
+    compiled = sw.jit(lambda x, y: x + y.T, strict=True, target=target)
+    x, y = whole_numbers(length, 7, 37, dtype=dtype), whole_numbers(37, 7, length, dtype=dtype)
+    for at_end in (False, True):
+        assert_equal(compiled(x, fenced(y, at_end)), x + y.T, exact=True)
+
+
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("length", [19, 1000])
 def test_exact_scans_run_along_vectors(length, target):
     def scans(counts, prices):

@@ -100,7 +100,7 @@ def transpose_tile(
         corner = source + top * size + left * source_pitch
         target = builder.variable(scratch + top * scratch_pitch + left * size)
         with builder.when(prefetch.ne(0)):
-            for offset in across:
+            for offset in across if prefetch.literal is None else ():
                 builder.effect("prefetch", (corner + _AHEAD, offset))
         with builder.count(corner, corner + block * size, TRANSPOSE_PIECE) as position:
             start = builder.opaque(position)

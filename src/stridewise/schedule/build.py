@@ -117,7 +117,8 @@ class Assembler:
         """What fills tiles of scratch, and the outermost loop over those."""
         tiles: list[Statement] = []
         for load, lane in self.outline.staged.items():
-            tiles.append(self.staging.transpose(load, lane, self._exceeds(LAST_LEVEL_CACHE)))
+            prefetch = self._exceeds(LAST_LEVEL_CACHE) or self.operands.integer(0)
+            tiles.append(self.staging.transpose(load, lane, prefetch))
             self._note(load.attr, Walk.TRANSPOSED)
         return tiles, self.outline.transposed
 
@@ -134,8 +135,11 @@ class Assembler:
             body = [self.task.loop(axis, lane, body), *self.closing.pop(axis, ())]
         return body
 
-    def _exceeds(self, size: int) -> Node:
-        """A parameter that is nonzero if the kernel moves that many bytes."""
+    def _exceeds(self, size: int) -> Node | None:
+        """A parameter that is nonzero if the kernel moves that many bytes. None stands for no, so that the
+        usual kernel is spared the code for data that outgrows the cache."""
+        if sizes.is_static(self.traffic) and self.traffic < LAST_LEVEL_CACHE <= size:
+            return None
         return self.operands.parameter(("exceeds", size), sizes.minimum(self.traffic // size, 1))
 
     def _begin_share(self, stage: Stage, nest: Nest) -> list[Statement]:
@@ -250,10 +254,13 @@ class Assembler:
 
     def _prefetches(self, stage: Stage, translator: Translator) -> list[Statement]:
         prefetches: list[Statement] = []
-        for load, distance in () if self.gpu else loads_to_prefetch(self.outline, stage, translator):
+        wanted = None if self.gpu else self._exceeds(worthwhile_bytes(self.outline))
+        if not wanted:
+            return prefetches
+        for load, distance in loads_to_prefetch(self.outline, stage, translator):
             ahead = load.attr._replace(address=load.attr.address + distance)
             pointer, step = translator.pointer(ahead), abs(stride_of(load, translator.lane))
-            prefetches.append(Prefetch(*pointer, step, self._exceeds(worthwhile_bytes(self.outline))))
+            prefetches.append(Prefetch(*pointer, step, wanted))
         return prefetches
 
 

@@ -253,7 +253,9 @@ class Outline:
         if too_long or is_masked(load) or self.group.stores(load.attr.buffer):
             return None
         axis = next((axis for axis in self.outer if strides.get(axis) == size), None)
-        fills_block = axis and axis.extent >= self._least_transposed(size) and hint(lane.extent) >= _MIN_TRANSPOSED_ROW
+        fills_block = (
+            axis and axis.extent >= self._least_transposed(size) and hint(lane.extent) >= _MIN_TRANSPOSED_ROW
+        )
         return axis if fills_block else None
 
 
