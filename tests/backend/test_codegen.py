@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 from backend.workloads import WORKLOADS
 from harness import assert_same
