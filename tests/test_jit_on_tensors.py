@@ -221,3 +221,8 @@ def test_a_custom_gradient_runs_plainly():
     with pytest.warns(sw.FallbackWarning, match="test_jit_on_tensors.*autograd.Function"):
         sw.jit(lambda x: Straight.apply(x) * 3)(x).sum().backward()
     assert x.grad.tolist() == [3] * 4
+
+
+def test_a_numpy_array_beside_tensors_runs_plainly():
+    with pytest.warns(sw.FallbackWarning, match="it hands a, a NumPy array"):
+        assert sw.jit(lambda x, a: x * torch.from_numpy(a))(torch.ones(2), np.full(2, 3.0)).tolist() == [3, 3]

@@ -507,6 +507,11 @@ def test_it_compiles_and_agrees(name):
     assert_same(function, *args, **kwargs)
 
 
+@pytest.mark.filterwarnings("error::stridewise.FallbackWarning")
+def test_arrays_may_be_passed_by_keyword():
+    assert_same(lambda x: (np.transpose(a=x), np.dot(a=x, b=x.T) + 1, np.sum(a=x)), M, strict=False)
+
+
 def test_objects_made_inside_are_returned_as_themselves():
     def function(x):
         vector = Vector(x + 1, x)

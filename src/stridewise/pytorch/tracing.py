@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from stridewise.errors import LayoutError, Untraceable
 from stridewise.frontend.capture.library import Output, Session
-from stridewise.frontend.capture.proxies import TypeStandIn
+from stridewise.frontend.capture.proxies import Proxy, TypeStandIn, class_of, source_of
 from stridewise.frontend.capture.purity import is_immutable
 from stridewise.frontend.capture.script import Symbol, pinned
 from stridewise.frontend.capture.trees import leaves, map_leaves
@@ -191,4 +191,6 @@ def _is_strided(tensor: torch.Tensor) -> bool:
 
 
 def _concrete(value: Any) -> Any:
+    if type(value) is Proxy and class_of(value) is np.ndarray:
+        raise Untraceable(f"it hands {source_of(value).label}, a NumPy array, to PyTorch; pass a tensor")
     return value.original if type(value) is TypeStandIn else pinned(value)

@@ -84,6 +84,9 @@ class NumpyTracing(Trace):
                 return rule(self, *args, **kwargs)
             except Unsupported:
                 pass
+            except TypeError as error:  # Unless the rule never began, as it names a parameter otherwise.
+                if error.__traceback__ and error.__traceback__.tb_next:
+                    raise
         return call_library(self, function, args, kwargs)
 
     def is_array(self, value: Any) -> bool:
