@@ -228,6 +228,7 @@ def sweep(settings: argparse.Namespace) -> Report:
             if verdict.startswith("wrong"):
                 faults = report.failures if verdict == "wrong" else report.upstream
                 faults.append(f"{_name(op)} {label}: {detail}")
+                print(f"({verdict}: {label})", end=" ", file=sys.stderr, flush=True)
             elif detail and all(x.numel() for x in case.tensors):
                 seen.add(detail)
         mixed = "generated" in seen and "fall back" in seen
