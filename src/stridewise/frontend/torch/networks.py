@@ -141,23 +141,20 @@ def group_norm_backward(
     site: Site, grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Any, *rest: Any
 ) -> tuple[Term, ...]:
     """It sums over each channel of each sample first, so that all three gradients share one pass."""
-    (batch, channels, _, groups, _), graph = rest, site.graph
+    (batch, channels, area, groups, _), graph = rest, site.graph
     if 0 in x.shape:
         raise Unsupported
-    shape = (batch, groups, channels // groups, *x.shape[2:])
-    rows, planes = (Rows(graph, shape, tuple(range(first, len(shape)))) for first in (2, 3))
+    shape = (batch, groups, channels // groups, area)
+    rows, planes = Rows(graph, shape, (2, 3)), Rows(graph, shape, (3,))
     members, samples = Rows(graph, shape[:3], (2,)), Rows(graph, shape[:3], (0,))
     value, g = (Term(graph, graph.reshape(site.own(tensor).node, shape)) for tensor in (x, grad))
-    gain = samples.spread(_per_row(site, samples, weight)) if weight else site.term(1, g.dtype, shape[:3])
     centred, r = value - rows.spread(_saved_mean(site, value, rows, mean)), site.own(scale)
-    offset, tilt = (members.mean(planes.mean(each) * gain) * r for each in (g, g * centred))
-    slope = (
-        g * planes.spread(gain * members.spread(r))
-        - rows.spread(offset)
-        - centred * rows.spread(tilt * r * r)
-    )
+    gain = layers.affine(members.spread(r), weight and samples.spread(_per_row(site, samples, weight)), None)
+    offset, tilt = (members.mean(planes.mean(each) * gain) for each in (g, g * centred))
+    slope = g * planes.spread(gain) - rows.spread(offset) - centred * rows.spread(tilt * r * r)
     by_weight = planes.fold("add", g * centred) * members.spread(r)
-    return slope, samples.fold("add", by_weight), samples.fold("add", planes.fold("add", g))
+    per_sample = (graph.reshape(each.node, (batch, channels)) for each in (by_weight, planes.fold("add", g)))
+    return slope, *(Term(graph, graph.reduce("add", each, (0,))) for each in per_sample)
 
 
 # Negative log-likelihood
