@@ -9,13 +9,13 @@ from typing import ClassVar, NamedTuple
 from stridewise import targets
 from stridewise.frontend.composites import widen
 from stridewise.fusion.nest import TINY
-from stridewise.ir.dtypes import BF16
+from stridewise.ir.dtypes import BF16, F32
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index import Index, positions
 from stridewise.ir.layout import Layout, Shape
 from stridewise.ir.sizes import hint, is_static
 from stridewise.options import Options
-from stridewise.schedule.blocking import DOT_ROWS, FEW_ROWS
+from stridewise.schedule.blocking import FEW_ROWS, prefers_dots
 
 _LARGE = 256  # The side from which a full-width BLAS is as fast.
 _MAX_UNROLLED = 36  # Elements of a factor.
@@ -90,7 +90,9 @@ class Products:
             terms = graph.apply("mul", *_spread(graph, a, b))
             return graph.reduce("add", terms, [len(a.shape) - 1])
         # Dot products run vectors along the depth, so they need both factors contiguous there.
-        dots = b_layout.strides[depth] == b.dtype.size and hint(a.shape[-2]) <= DOT_ROWS
+        dots = b_layout.strides[depth] == b.dtype.size and prefers_dots(
+            a.shape[-2], a.shape[-1], b.dtype, F32 if b.dtype.is_half else b.dtype, self._target
+        )
         if b.shape[-1] == 1:
             a, b = graph.strided(a, widens=True), graph.strided(widen(graph, b), len(b.shape) - 2)
         else:

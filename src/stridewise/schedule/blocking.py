@@ -20,12 +20,12 @@ from stridewise.schedule.tree import LINE, TRANSPOSE_BLOCK, Blocking, Packing
 from stridewise.targets import Target
 
 FEW_ROWS = 32
-DOT_ROWS = 96  # Beyond this, transposing a panel costs less than adding up the lanes of each dot product.
+_DOT_ROWS = 96  # Beyond this, transposing a panel costs less than adding up the lanes of each dot product.
 STREAM_COST = 8  # Of fetching a weight, in multiplications.
 _PANEL_BYTES, _MAX_PANEL_DEPTH = 32 << 10, 256
 _STREAMS = 16  # Rows of the weights that a sweep across the columns reads at once.
 _DOT_BYTES = 4 << 10  # Of each column, so that a block of them stays in the first-level cache.
-_MIN_DOT_VECTORS = 8
+_MIN_DOT_VECTORS, _LIKELY_ROWS = 8, 16
 # The most rows and columns of a task: whole blocks of the inner kernel, and whole vectors of the epilogue.
 _DOT_TILE, _PACKED_TILE, _STREAMED_TILE = (64, 48), (288, 256), (288, 1024)
 _BAND_BYTES = 128 << 10  # Of the products that a chain's task keeps in scratch.
@@ -46,13 +46,13 @@ class Method(NamedTuple):
 def choose_method(factors: Factors, row: Axis | None, column: Axis, dtype: DType, target: Target) -> Method:
     left, right, depth = factors
     lanes, roomy = target.vector_bytes // dtype.size, target.vector_registers >= 32
-    rows, columns, terms = _likely(row, 16) if row else 1, _likely(column, 128), _likely(depth, 128)
+    rows = _likely(row.extent, _LIKELY_ROWS) if row else 1
+    columns, terms = _likely(column.extent), _likely(depth.extent)
     few = rows <= FEW_ROWS
     packing = _packing(right, column, depth, dtype)
-    if packing is not Packing.COPIED and _is_along(left, depth) and _is_along(right, depth):
-        long = terms >= _MIN_DOT_VECTORS * lanes
-        if rows <= (DOT_ROWS if long else 4) or (long and packing is Packing.GATHERED):
-            return Method(_dots(rows, min(6 if roomy else 2, lanes), right.dtype.size))
+    along = packing is not Packing.COPIED and _is_along(left, depth) and _is_along(right, depth)
+    if along and prefers_dots(rows, terms, right.dtype, dtype, target):
+        return Method(_dots(rows, min(6 if roomy else 2, lanes), right.dtype.size))
     width = min(ceil_div(columns, lanes), 4 if roomy else 2)
     cached = terms * columns * dtype.size <= _PANEL_BYTES and right.dtype is dtype
     if few and packing is Packing.COPIED and not cached:
@@ -67,10 +67,19 @@ def choose_method(factors: Factors, row: Axis | None, column: Axis, dtype: DType
     return Method(blocking, Packing.COPIED if packs_left else None, packing if packs_right else None)
 
 
-def _likely(axis: Axis, least: int) -> int:
+def prefers_dots(rows: int, depth: int, weights: DType, sums: DType, target: Target) -> bool:
+    """Whether to take dot products with weights that are contiguous along the depth. Those that must be
+    widened can't be transposed instead."""
+    rows, is_long = (
+        _likely(rows, _LIKELY_ROWS),
+        _likely(depth) * sums.size >= _MIN_DOT_VECTORS * target.vector_bytes,
+    )
+    return rows <= 4 or (is_long and (rows <= _DOT_ROWS or weights is not sums))
+
+
+def _likely(extent: int, least: int = 128) -> int:
     """The extent to tune for. A symbolic one may well grow."""
-    extent: int = hint(axis.extent)
-    return extent if is_static(axis.extent) else max(extent, least)
+    return extent if is_static(extent) else max(hint(extent), least)
 
 
 def _is_along(load: Node, axis: Axis | None) -> bool:
