@@ -14,7 +14,7 @@ from stress.children import LONG, linux, long, run
 
 import stridewise as sw
 from stridewise.codegen import machine
-from stridewise.dispatch import cases
+from stridewise.dispatch import cases, jitted
 from stridewise.ir.index import positions
 from stridewise.runtime import kernels
 
@@ -79,6 +79,12 @@ def objects_kept_for_each_shape(xp, compiled, count):
 )
 def test_distinct_shapes_leave_nothing_behind(xp, compiled):
     assert objects_kept_for_each_shape(xp, compiled, cases.MAX_LAYOUTS * (10 if LONG else 1)) < 0.5
+
+
+def test_tracing_tensors_leaves_nothing_in_pytorchs_caches(monkeypatch, caplog):
+    caplog.set_level("INFO", "torch.__trace")  # pytest would keep its records.
+    monkeypatch.setattr(jitted, "MAX_LAYOUTS", 4)
+    assert objects_kept_for_each_shape(torch, sw.jit, 1000 if LONG else 40) < 10
 
 
 def test_code_is_unloaded_with_its_last_user():

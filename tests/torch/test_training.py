@@ -80,7 +80,7 @@ def test_the_gradient_of_average_pooling():
     assert_same(lambda x: (F.avg_pool2d(x, (4, 2)), F.avg_pool3d(x, 2, divisor_override=3)), leaf(3, 2, 4, 6))
 
 
-WRAPS = [sw.jit]
+WRAPS = [compiled, sw.jit]
 
 
 @pytest.mark.parametrize("wrap", WRAPS)
@@ -243,11 +243,17 @@ def test_a_tangent_is_never_dropped():
     def f(x):
         return x.sin()
 
-    x, jitted, run = torch.randn(5), sw.jit(f), compiled(f)
+    x, jitted, run = torch.randn(5), sw.jit(f), compiled(f, strict=False)
     jitted(x), run(x)
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(x, torch.ones(5))
-        with pytest.warns(sw.FallbackWarning, match="forward-mode"):
-            assert_close(forward_ad.unpack_dual(jitted(dual)).tangent, x.cos())
-        with pytest.raises(sw.StridewiseError, match="forward-mode"):
-            run(dual)
+        for each in (jitted, run):
+            with pytest.warns(sw.FallbackWarning, match="forward-mode"):
+                assert_close(forward_ad.unpack_dual(each(dual)).tangent, x.cos())
+
+
+def test_a_write_to_an_expanded_argument_runs_eagerly():
+    x, run = torch.zeros(3), compiled(lambda x: x[0].add_(1).sum() + x.sum(), strict=False)
+    with pytest.warns(sw.FallbackWarning, match="expanded"):
+        assert run(x.expand(2, 3)) == 9
+    assert x.tolist() == [1, 1, 1]

@@ -26,7 +26,7 @@ from torch._inductor.output_code import OutputCode
 from stridewise.explanation.text import LOG
 from stridewise.frontend import torch as frontend
 from stridewise.options import Options
-from stridewise.pytorch import aliasing
+from stridewise.pytorch import aliasing, eager, gradients
 from stridewise.pytorch.compiled import CompiledGraph, donating_nothing
 from stridewise.pytorch.subject import Subject
 from stridewise.runtime import disk
@@ -58,6 +58,8 @@ def backend(
     parsed, subject = Options.parse(options or {}), Subject.of_frame(module)
     for note in subject.notes:
         LOG.info("%s", note)
+    if problem := eager.obstacle(module):
+        return eager.uncompiled(module, problem, parsed)
 
     def compiler(is_backward: bool) -> SerializableAOTDispatchCompiler:
         def compile_graph(graph: fx.GraphModule, _: Sequence[Any]) -> CachedGraph:
@@ -77,7 +79,7 @@ def backend(
     is_foreseen = aliasing.foreseen_test(module, example_inputs)
     outer = _SUBJECT.set(subject)
     try:
-        with _own_cache(parsed, _should_cache(module.graph)), donating_nothing():
+        with _own_cache(parsed, _should_cache(module.graph)), donating_nothing(), gradients.like_eager():
             compiled = compile_module(module, example_inputs)
     finally:
         _SUBJECT.reset(outer)

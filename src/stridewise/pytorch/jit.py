@@ -19,6 +19,7 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad, profiler
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx._symbolic_trace import _orig_module_call, _orig_module_getattr
 from torch.utils._device import DeviceContext
 
@@ -74,8 +75,14 @@ def compile_call(
     function: Callable[..., Any], trace: Tracer, options: Options, products: Products
 ) -> TracedCompilation:
     """With gradients, the compilation is that of the forward graph. Raises Refusal."""
-    # PyTorch's tracers patch state that all threads share.
-    with compile_lock, donating_nothing(), gradients.like_eager():
+    with (
+        compile_lock,  # PyTorch's tracers patch state that all threads share.
+        donating_nothing(),
+        gradients.like_eager(),
+        # PyTorch would keep for good each op's result at each shape, and the Python source of each graph.
+        mock.patch.object(FakeTensorMode, "cache", {}),
+        _use_lazy_graph_module(True),
+    ):
         return _compile_call(function, trace, options, products)
 
 
