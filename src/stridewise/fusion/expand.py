@@ -19,7 +19,7 @@ from stridewise.fusion.nest import (
     split,
     split_at,
 )
-from stridewise.fusion.order import memory_order, should_split
+from stridewise.fusion.order import folds_columns_in_groups, memory_order, should_split
 from stridewise.ir.dtypes import BOOL
 from stridewise.ir.graph import Node, box_coordinates
 from stridewise.ir.index import Axis, Index, Lookup, Quotient, compose
@@ -106,11 +106,31 @@ class Expansion:
             index = tuple(i for number, i in enumerate(index) if number not in numbers)
         home = home or (_dense(node) if factor else _temporary(node, nest, index))
         nest = self._arrange(replace(nest, target=home.at(index)))
-        if node.op == "reduce" and should_split(nest.axes, nest.folded, self._cache_bytes // nest.widest):
-            self.steps += self._split(nest)
-        else:
-            self.steps.append(nest)
+        self.steps += self._divide(nest) if node.op == "reduce" else [nest]
         return home
+
+    def _divide(self, nest: Nest) -> list[Nest]:
+        """A reduction as the nests that do it best."""
+        if folds_columns_in_groups(nest.axes, nest.folded):
+            members = nest.axes[-1]
+            columns, groups = self._in_two_steps(nest, nest.folded - {members})
+            return [*self._divide(columns), groups]
+        if not should_split(nest.axes, nest.folded, self._cache_bytes // nest.widest):
+            return [nest]
+        # Each task folds its share into a row of its own, and then the rows are folded.
+        (shares, finish), tasks = self._in_two_steps(nest, nest.folded), TaskAxis()
+        row = finish.value.attr
+        value = self.terms.load(row._replace(address=row.address + Index({tasks: row.buffer.size})))
+        finish = replace(finish, axes=(tasks, *finish.axes), value=value, folded=frozenset({tasks}))
+        return [replace(shares, kind=Kind.PARTIAL, tasks=tasks), finish]
+
+    def _in_two_steps(self, nest: Nest, first: frozenset[Axis]) -> tuple[Nest, Nest]:
+        """A nest that folds the `first` axes into a temporary, and one that folds the rest of that."""
+        left = tuple(axis for axis in nest.axes if axis not in first)
+        layout = Layout.dense(nest.value.dtype, tuple(axis.extent for axis in left))
+        between = Home(Buffer(nest.node, layout.span, True), layout).at(list(map(Index.of, left)))
+        second = replace(nest, axes=left, value=self.terms.load(between), folded=nest.folded - first)
+        return replace(nest, target=between, folded=first), second
 
     def _lies_strided(self, node: Node) -> bool:
         """Whether a `strided` node's operand can be read where it is."""
@@ -123,16 +143,6 @@ class Expansion:
             return False
         axes = () if contiguous is None else _axes([index[contiguous]])
         return all(term.attr.address.terms.get(axis) == term.dtype.size for axis in axes)
-
-    def _split(self, nest: Nest) -> tuple[Nest, Nest]:
-        """A nest in which each task folds its share into a row of its own, and one that folds the rows."""
-        kept = [axis for axis in nest.axes if axis not in nest.folded]
-        tasks = TaskAxis()
-        row = Layout.dense(nest.value.dtype, tuple(axis.extent for axis in kept))
-        shares = Home(Buffer(nest.node, row.span, True), row).at([Index.of(axis) for axis in kept])
-        share = shares._replace(address=shares.address + Index({tasks: row.span}))
-        finish = replace(nest, axes=(tasks, *kept), value=self.terms.load(share), folded=frozenset({tasks}))
-        return replace(nest, kind=Kind.PARTIAL, target=shares, tasks=tasks), finish
 
     def _copy(self, owner: Node, value: Node, home: Home | None) -> Home:
         index = _fresh_index(value.shape)

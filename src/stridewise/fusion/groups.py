@@ -30,7 +30,7 @@ from stridewise.fusion.nest import (
     split_at,
     substitute_axes,
 )
-from stridewise.fusion.order import MAX_ROW, without_tiny_tail
+from stridewise.fusion.order import MANY_ROWS, MAX_ROW, without_tiny_tail
 from stridewise.fusion.products import epilogue_refusal, forms_chain
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis, Index
@@ -167,6 +167,10 @@ def _locality_refusal(merged: Group, first: Group, second: Group) -> str | None:
         starved = tasks < min(estimate(side.outer), _MIN_TASKS) and not (outer and already)
         if starved and (not outer or side.largest.size > _MAX_SERIAL_SIZE):
             return "they share too few outer iterations to keep the threads busy"
+        columns = side.largest
+        walks_down = estimate(columns.sequential) >= MANY_ROWS and columns.axes[-1] in side.outer
+        if walks_down and columns.axes[-1] not in outer and other.largest.size * MANY_ROWS <= columns.size:
+            return "a little work across columns would narrow the vectors of much work down them"
     lanes = {
         without_tiny_tail(nest.axes)[-1]
         for nest in merged.nests

@@ -15,6 +15,7 @@ MAX_ROW = 1 << 18
 _MAX_LONE_ROW = 1 << 15  # A longer row is worth sharing between threads, if there are few.
 _MAX_STRIP = 32  # Rows that a strip of columns walks down: about what hardware prefetchers follow.
 _MAX_BATCHED_STRIP = 2048
+_SHORT_GROUP, MANY_ROWS = 64, 32
 _TWO_STRIPS = 128  # Columns. Fewer make a single task.
 
 
@@ -54,6 +55,14 @@ def without_tiny_tail(axes: Sequence[Axis]) -> Sequence[Axis]:
     while end > 1 and is_tiny(axes[end - 1]):
         end -= 1
     return axes[:end]
+
+
+def folds_columns_in_groups(axes: Sequence[Axis], folded: Collection[Axis]) -> bool:
+    """Whether a reduction runs down many rows, and along short groups of columns, as a group norm of
+    channels-last images does. Vectors stay full if it folds each column first, and then each group."""
+    if len(axes) < 3 or axes[-1] not in folded or axes[-2] in folded:
+        return False
+    return estimate(axes[-1:]) <= _SHORT_GROUP and estimate(a for a in axes[:-1] if a in folded) >= MANY_ROWS
 
 
 def should_split(axes: Sequence[Axis], folded: Collection[Axis], cached: int) -> bool:

@@ -23,6 +23,7 @@ from stridewise.targets import Target
 _MIN_TRANSPOSED_ROW, _MAX_TRANSPOSED_ROW = 6, 1 << 14
 _NARROW, _TALL = 32, 32
 _UNSHARED_STRIP = 2048
+_WORK_PER_SHARE = 16  # A task covers this many times the elements that it leaves for a later kernel.
 _MAX_SHORT_ROW, _MAX_STEPS, _MAX_STEPS_COST = 256, 16, 480
 
 KeptRows = dict[Access, list[Axis]]
@@ -210,7 +211,9 @@ class Outline:
             if hint(inner_size) >= _TALL
             else MAX_VECTOR_BYTES
         )
-        return self._tiles_from(choose_tiles, inner_size, lanes)
+        shared = max((nest.size for nest in self.group.nests if nest.kind is Kind.PARTIAL), default=1)
+        least_rows = ceil_div(_WORK_PER_SHARE * shared, self.group.largest.size)
+        return self._tiles_from(choose_tiles, inner_size, lanes, least_rows)
 
     def _strip_bytes(self) -> int:
         """The least width of a task that walks down columns. Cores that store to neighbouring strips take

@@ -22,13 +22,13 @@ TRANSPOSED_TILE, _CACHED_SIZE = 128, 1 << 22
 
 
 def choose_tiles(
-    extents: tuple[int, ...], roles: tuple[int, ...], inner_size: int, lanes: int
+    extents: tuple[int, ...], roles: tuple[int, ...], inner_size: int, lanes: int, least_rows: int
 ) -> tuple[int, ...]:
     """The extent of a task along each outer axis, and then the number of tasks along each. Tasks take
-    whole multiples of `lanes`."""
+    whole multiples of `lanes`, and add `least_rows` or more into a share."""
     axes = list(zip(extents, roles, strict=True))
     points = min(max(math.prod(extents) * inner_size // _TASKS, _MIN_TASK), _MAX_TASK) // inner_size
-    rows = min(max(math.prod(n for n, role in axes if role & SUMMED) // _TASKS, _TASKS), _SHARE_ROWS)
+    rows = min(max(math.prod(n for n, role in axes if role & SUMMED) // _TASKS, least_rows), _SHARE_ROWS)
     tiles: list[int] = []
     for extent, role in reversed(axes):
         wanted, multiple = points, lanes if role & LANE else 1
