@@ -192,6 +192,8 @@ class Draft:
         dtypes = [self.dialect.to_numpy(x).dtype.newbyteorder("=") for x in (result, *operands.values())]
         if not any(map(is_float, dtypes)):
             return True
+        if dtypes[0].name == "bfloat16" and not self.lacks(-0.0, result):  # ml_dtypes sums from -0.0.
+            return False
         bounds = {name: np.nan_to_num(self._wide(x), posinf=0, neginf=0) for name, x in operands.items()}
         if any((x != np.floor(x)).any() for x in bounds.values()):
             return False

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from growth import Dialect, Line, Lines, grow, random_arrays, random_slices
 from harness import target_options
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
 from torch_harness import assert_close, observe, tensors
 
 import stridewise as sw
@@ -198,11 +199,16 @@ def _through_aten(function, options):
     """A functional graph, with no AOTAutograd around it to restore aliasing or gradients."""
 
     def run(*args):
-        given = tensors(args)
-        flat = torch.func.functionalize(lambda *given: function(*given, *args[len(given) :]))
-        module = make_fx(flat, tracing_mode="fake")(*given)
-        structure, module.graph._codegen = module.graph._codegen, torch.fx.graph.CodeGen()
-        return structure.process_outputs(compile_aten(module, Options.parse(options))(given))
+        given, structures = tensors(args), []
+
+        def flat(*given):
+            leaves, structure = pytree.tree_flatten(function(*given, *args[len(given) :]))
+            structures.append(structure)
+            return leaves
+
+        module = make_fx(torch.func.functionalize(flat), tracing_mode="fake")(*given)
+        module.graph._codegen = torch.fx.graph.CodeGen()
+        return pytree.tree_unflatten(compile_aten(module, Options.parse(options))(given), structures[0])
 
     return run
 

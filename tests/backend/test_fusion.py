@@ -188,3 +188,12 @@ def test_rows_of_two_lengths_are_repeated_in_one_loop():
         return x + np.tile(short, 400)[: len(x)] * np.tile(long, 400)[: len(x)]
 
     assert_same(function, np.arange(1009.0), np.arange(3.0), np.arange(7.0), exact=True)
+
+
+def test_a_short_sum_of_long_rows_is_shared_between_threads():
+    def centre(x):
+        planes = x.sum(3)
+        return x - planes.mean(2)[..., None, None], planes.sum(0)
+
+    assert "16 tasks" in sw.compile(centre, data(16, 8, 8, 784)).explain()
+    assert_same(centre, data(16, 8, 8, 784))

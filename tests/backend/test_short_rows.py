@@ -54,6 +54,17 @@ def test_a_row_in_registers_is_computed_before_its_operands_are_overwritten():
     assert_same(rescale, whole_numbers(40) / 9, whole_numbers(40, 20) / 9)
 
 
+@pytest.mark.parametrize("target", [*TARGETS, "sm_80"])
+@pytest.mark.parametrize("members", [4, 20])
+def test_groups_of_columns_are_folded_column_by_column(members, target):
+    def centre(x):
+        return x - x.max((1, 3), keepdims=True), x.sum((0, 1, 3))
+
+    x = whole_numbers(2, 70, 6, members)
+    assert_same(centre, x, exact=True, target=target)
+    assert "interleaved" not in str(sw.compile(centre, x, target=target).explain()).split("\n\n")[1]
+
+
 def test_tall_column_sums_are_compensated():
     x = np.full((400_000, 20), 0.1, "f4")
     np.testing.assert_allclose(sw.jit(lambda x: x.sum(0))(x), x.sum(0, "f8"), rtol=3e-7)

@@ -357,3 +357,12 @@ def test_an_op_that_checks_for_errors_runs_and_differentiates():
     found, expected = compiled(lambda x: torch.linalg.inv(x) * 2, strict=False)(x), torch.linalg.inv(x) * 2
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(torch.autograd.grad(found.sum(), x), torch.autograd.grad(expected.sum(), x))
+
+
+def test_a_subclass_made_inside_an_inference_graph_comes_out_whole():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    x = torch.randn(5)
+    found = compiled(lambda x: TwoTensor(x + 1, x * 2))(x)
+    assert type(found) is TwoTensor
+    assert_close((found.a, found.b), (x + 1, x * 2))

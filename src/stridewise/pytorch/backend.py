@@ -19,9 +19,11 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as aot_config
-from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._functorch._aot_autograd.schemas import MutationType, OutputType, SerializableAOTDispatchCompiler
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
+from torch._subclasses import FakeTensor
 
 from stridewise.explanation.text import LOG
 from stridewise.frontend import torch as frontend
@@ -61,11 +63,16 @@ def backend(
     if problem := eager.obstacle(module):
         return eager.uncompiled(module, problem, parsed)
 
+    unwrapped: list[CachedGraph] = []
+
     def compiler(is_backward: bool) -> SerializableAOTDispatchCompiler:
-        def compile_graph(graph: fx.GraphModule, _: Sequence[Any]) -> CachedGraph:
+        def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> CachedGraph:
             compiled = CachedGraph(graph, parsed)
             compiled.subject, compiled.is_backward = subject, is_backward
             compiled.listing.guarded = not is_backward  # Hooks on saved tensors may change their strides.
+            is_whole = not is_backward and len(inputs) == len(example_inputs)
+            if is_whole and _needs_no_wrapper(module, example_inputs):
+                unwrapped.append(compiled)
             return compiled
 
         return SerializableAOTDispatchCompiler(CachedGraph, compile_graph)
@@ -83,7 +90,28 @@ def backend(
             compiled = compile_module(module, example_inputs)
     finally:
         _SUBJECT.reset(outer)
+    if unwrapped:
+        run = unwrapped[0].__call__
+        return lambda *inputs: run([*inputs])
     return aliasing.guarded(compiled, is_foreseen, module, parsed) if is_foreseen else compiled
+
+
+def _needs_no_wrapper(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    """Whether the graph being compiled only takes plain tensors to fresh ones, with no part for autograd.
+    AOTAutograd's wrappers then have nothing to do, at a fifth of the cost of a small call."""
+    context = TracingContext.try_get()
+    if not context or not (meta := context.fw_metadata) or context.fakify_first_call:
+        return False
+    tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+    results = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
+    return (
+        all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors)
+        and all(type(x) is FakeTensor and not x.requires_grad for x in results)
+        and not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+        and not (torch._C._is_any_autocast_enabled() or meta.tokens or meta.grad_enabled_mutation is not None)
+        and all(x.mutation_type is MutationType.NOT_MUTATED for x in meta.input_info)
+        and all(x.output_type is OutputType.non_alias and not x.dynamic_dims for x in meta.output_info)
+    )
 
 
 def _should_cache(graph: fx.Graph) -> bool:

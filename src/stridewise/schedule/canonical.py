@@ -24,6 +24,7 @@ from stridewise.targets import Target
 
 _LANES = 12  # Of a typical vector, given that wide types have fewer.
 _SHORT_ROW = 32  # Rows up to this long merge even if that takes a mask for each lane.
+_MINOR = 64
 _FULL_ENOUGH = 48  # Bytes of a row that has a vector to itself.
 _MIN_MASKED_ROW, _MAX_REPEATED_ROW = 5, 60
 _FLAT_GATHER_COST = 100  # In running time.
@@ -192,7 +193,10 @@ def _compile_cost(nest: Nest) -> int:
 def _worth_unrolling(group: Group) -> Iterator[Axis]:
     """Best first: axes too short for vectors, those of short folds, those that choose a piece, and those
     that choose among interleaved channels."""
-    nests = sorted((nest for nest in group.nests if len(nest.axes) > 1), key=lambda nest: -nest.size)
+    largest = group.largest
+    # Those that would have the largest repeated for their small sake have no say.
+    nests = [n for n in group.nests if n.size * _MINOR > largest.size or not set(n.axes) <= set(largest.axes)]
+    nests = sorted((nest for nest in nests if len(nest.axes) > 1), key=lambda nest: -nest.size)
     for nest in nests:
         yield from reversed(nest.axes[len(without_tiny_tail(nest.axes)) :])
     for nest in nests:
