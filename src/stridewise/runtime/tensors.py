@@ -54,9 +54,8 @@ class StoragePool:
         storages, self._storages = self._storages, []
         try:
             for position in reversed(range(len(storages))):
-                kept = storages[position]
-                if kept[0] == size and self._is_free(kept):
-                    del storages[position]
+                if storages[position][0] == size and self._is_free(storages[position]):
+                    kept = storages.pop(position)
                     storages.append(kept if kept[2].dtype is dtype else _keep(kept[-1], dtype))
                     return _view(storages[-1][2], shape, strides, 0)
             try:
