@@ -217,6 +217,20 @@ def _dynamic_specs(args):
     return [spec(x) if type(x) is np.ndarray else x for x in args]
 
 
+def _serves(program, args):
+    """A dynamic axis does not broadcast, and a file lacks the trace for a course that few sizes take."""
+    try:
+        program(*args)
+    except sw.StridewiseError as error:
+        is_broadcast = isinstance(error, sw.LayoutError) and max(args[0].shape) == 1
+        if is_broadcast or "takes another course" in str(error):
+            return False
+        raise AssertionError(error) from error
+    except (ValueError, IndexError) as error:
+        raise AssertionError(error) from error
+    return True
+
+
 def _compiled(function, args, route, options):
     if route in ("jit", "vast") or not options["strict"]:  # What falls back may not be fit for a file.
         return sw.jit(function, **options)
@@ -225,7 +239,9 @@ def _compiled(function, args, route, options):
         if "saved" in route:
             with tempfile.TemporaryDirectory() as folder:
                 program.save(Path(folder, "program"))
-                return sw.load(Path(folder, "program"))
+                program = sw.load(Path(folder, "program"))
+        if "dynamic" in route and not _serves(program, twin(args)):
+            return sw.jit(function, **options)
     except (ValueError, IndexError, sw.StridewiseError):
         if "dynamic" not in route:
             raise
