@@ -366,3 +366,7 @@ def test_a_subclass_made_inside_an_inference_graph_comes_out_whole():
     found = compiled(lambda x: TwoTensor(x + 1, x * 2))(x)
     assert type(found) is TwoTensor
     assert_close((found.a, found.b), (x + 1, x * 2))
+
+
+def test_ldexp_lies_as_eagers_two_steps_leave_it():
+    assert_same(torch.ldexp, torch.randn(5, 1, 10).permute(2, 1, 0), torch.randn(5, 10, 1).permute(2, 1, 0))

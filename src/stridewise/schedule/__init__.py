@@ -3,7 +3,7 @@
 templates      the way in, which picks the template for a group
 tree           the schedule itself
 launch         a schedule with its numbers
-canonical      merges, flattens and unrolls axes
+canonical      merges and unrolls axes, or takes the `flattening` of short rows
 stages         assigns nests to inner loops
 outline        orders the loops, and says where vectors run
 tiles          divides the outer loops into tasks

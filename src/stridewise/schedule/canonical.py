@@ -1,8 +1,7 @@
 """Reduces a group to its layout class: contiguous axes become one, and tiny inner axes disappear.
 
-Rows that are too short for vectors, and won't merge, have three remedies. If all that keeps them apart is
-loads, they are flattened: a broadcast row is repeated, and other rows are permuted. Otherwise they are
-unrolled, or where the body is too long for that, flattened at the price of gathers.
+Rows that are too short for vectors, and won't merge, have three remedies. They are flattened, if that
+takes no gathers. Otherwise they are unrolled, or where the body is too long for that, flattened all the same.
 """
 
 from __future__ import annotations
@@ -15,19 +14,15 @@ from itertools import accumulate, pairwise
 from stridewise.fusion.groups import Group
 from stridewise.fusion.nest import Kind, Nest, Terms, axes_of, index_of, is_masked, is_tiny, volume
 from stridewise.fusion.order import without_tiny_tail
-from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis, Index, Quotient
 from stridewise.ir.sizes import hint, is_static
-from stridewise.schedule.permutes import rows_of
+from stridewise.schedule.flattening import Flattening, act_as_one
 from stridewise.schedule.tree import MAX_RUN
 from stridewise.targets import Target
 
-_LANES = 12  # Of a typical vector, given that wide types have fewer.
 _SHORT_ROW = 32  # Rows up to this long merge even if that takes a mask for each lane.
-_MINOR = 64
-_FULL_ENOUGH = 48  # Bytes of a row that has a vector to itself.
-_MIN_MASKED_ROW, _MAX_REPEATED_ROW = 5, 60
-_FLAT_GATHER_COST = 100  # In running time.
+_MINOR = 64  # A nest this many times smaller than another takes no time beside it.
+_MIN_MASKED_ROW = 5
 _GATHER_COST, _STORE_COST, _MAX_UNROLLED_COST = 30, 32, 1600  # In compile time.
 
 
@@ -35,12 +30,11 @@ def canonicalise(terms: Terms, group: Group, target: Target) -> Group:
     group = _merge_axes(terms, group)
     if any(nest.is_product for nest in group.nests):
         return group
-    rows = None if target.gpu else _short_rows(group)
-    if rows and _flattens_freely(group, *rows, target):
-        return group.substitute(terms, _flattening(*rows)[1])
+    flat = None if target.gpu else Flattening.of(group, target)
+    if flat and not flat.gathers:
+        return group.substitute(terms, flat.replacements)
     if not (unrolled := _axes_to_unroll(group)):
-        is_gathered = rows and _is_better_gathered(group, *rows)
-        return group.substitute(terms, _flattening(*rows)[1]) if rows and is_gathered else group
+        return group.substitute(terms, flat.replacements) if flat and flat.is_worth_its_gathers else group
     nests = group.nests
     for axis in unrolled:
         nests = tuple(copy for nest in nests for copy in _unroll(terms, nest, axis))
@@ -63,7 +57,7 @@ def _merge_axes(terms: Terms, group: Group) -> Group:
         # A bound on the slower axis is one on both together.
         free = fast not in bounded and (slow not in bounded or hint(fast.extent) <= _SHORT_ROW)
         adjacent = runs[slow][-1] is slow and runs[fast][0] is fast
-        if free and adjacent and _act_as_one(group, indices, slow, fast):
+        if free and adjacent and act_as_one(group, indices, slow, fast):
             run = runs[slow] + runs[fast]
             runs |= dict.fromkeys(run, run)
     return _join_runs(terms, group, [run for axis, run in runs.items() if run[0] is axis and run[1:]], bounds)
@@ -86,72 +80,6 @@ def _bounded_axis(margin: Index) -> Axis | None:
     """The axis, if a margin says only that it is at least or at most some number."""
     (atom, sign), *others = margin.terms.items()
     return atom if isinstance(atom, Axis) and not others and is_static(sign) and abs(sign) == 1 else None
-
-
-def _act_as_one(group: Group, indices: list[Index], slow: Axis, fast: Axis) -> bool:
-    roles = [group.outer, *(axes for nest in group.nests for axes in (nest.axes, nest.folded))]
-    if any((slow in axes) != (fast in axes) for axes in roles):
-        return False
-    return all(index.terms.get(slow, 0) == index.terms.get(fast, 0) * fast.extent for index in indices)
-
-
-def _short_rows(group: Group) -> tuple[Axis, Axis] | None:
-    """The last two axes, if the last is too short to keep vectors busy and every nest treats both alike."""
-    rows = group.largest.axes[-2:]
-    if len(rows) < 2 or not is_static(rows[1].extent) or rows[1].extent > _MAX_REPEATED_ROW:
-        return None
-    in_order = any(nest.kind is Kind.SCATTER or rows[1] in nest.scanned for nest in group.nests)
-    return None if in_order or not _act_as_one(group, [], *rows) else (rows[0], rows[1])
-
-
-def _broken_by_rows(group: Group, slow: Axis, fast: Axis) -> list[Index]:
-    """The indices that would not stay affine if the rows were flattened."""
-    indices = {index for nest in group.nests for index in nest.indices()}
-    return [i for i in indices if not i.is_affine or not _act_as_one(group, [i], slow, fast)]
-
-
-def _flattens_freely(group: Group, slow: Axis, fast: Axis, target: Target) -> bool:
-    """Whether all that keeps the rows apart is loads that can be repeated or permuted."""
-    broken = set(_broken_by_rows(group, slow, fast))
-    if any(nest.target and nest.target.address in broken for nest in group.nests):
-        return False
-    lane, flat = _flattening(slow, fast)
-    is_wasteful = is_tiny(fast) or fast.extent * max(nest.widest for nest in group.nests) < _FULL_ENOUGH
-
-    def is_cheap(term: Node) -> bool:
-        if not _is_unmasked_load(term) or not term.attr.address.is_affine:
-            return False
-        if term.attr.address.terms == {fast: term.dtype.size} and fast in group.outer:
-            return True
-        flattened = term.attr._replace(address=term.attr.address.substitute(flat))
-        return is_wasteful and rows_of(flattened, lane, target) is not None
-
-    return all(is_cheap(term) for nest in group.nests for term in nest.terms if index_of(term) in broken)
-
-
-def _is_unmasked_load(term: Node) -> bool:
-    return term.op == "load" and not is_masked(term)
-
-
-def period_of(load: Node, lane: Axis) -> int | None:
-    """The n of a load of element `lane % n` of a short row."""
-    terms, size = load.attr.address.terms, load.dtype.size
-    for n in (atom.divisor for atom in terms if isinstance(atom, Quotient) and is_static(atom.divisor)):
-        if n <= _MAX_REPEATED_ROW and _is_unmasked_load(load) and terms == (Index.of(lane) % n * size).terms:
-            return n
-    return None
-
-
-def _is_better_gathered(group: Group, slow: Axis, fast: Axis) -> bool:
-    """Whether a body too long to unroll gains more from full vectors than it pays in gathers."""
-    cost, gathers = sum(nest.cost for nest in group.nests), len(_broken_by_rows(group, slow, fast))
-    is_pointwise = all(nest.kind is Kind.STORE and set(nest.axes) == group.outer for nest in group.nests)
-    return is_pointwise and (cost + _FLAT_GATHER_COST * gathers) * fast.extent < cost * _LANES
-
-
-def _flattening(slow: Axis, fast: Axis) -> tuple[Axis, dict[Axis, Index]]:
-    both = Axis(slow.extent * fast.extent)
-    return both, {slow: Index.of(both) // fast.extent, fast: Index.of(both) % fast.extent}
 
 
 def _axes_to_unroll(group: Group) -> list[Axis]:

@@ -7,14 +7,14 @@ import math
 from collections.abc import Callable, Collection, Iterator
 
 from stridewise.fusion.groups import Group
-from stridewise.fusion.nest import Access, Buffer, Kind, Nest, axes_of, is_masked, volume
+from stridewise.fusion.nest import Access, Buffer, Kind, Nest, TaskAxis, axes_of, is_masked, volume
 from stridewise.fusion.order import CORE_CACHE
 from stridewise.ir import sizes
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis, Index
 from stridewise.ir.sizes import ceil_div, hint, is_static, round_up
 from stridewise.schedule.bulk import Bulk
-from stridewise.schedule.canonical import period_of
+from stridewise.schedule.flattening import period_of
 from stridewise.schedule.stages import Stage, assign_stages
 from stridewise.schedule.tiles import FOLDED, LANE, REREAD, SUMMED, TRANSPOSED, TRANSPOSED_TILE, choose_tiles
 from stridewise.schedule.tree import MAX_VECTOR_BYTES, TRANSPOSE_BLOCK, TRANSPOSE_PIECE
@@ -34,8 +34,8 @@ Tiles = dict[Axis, int]
 class Outline:
     """`lane` is the outer axis that vectors run along, if any. The `staged` loads, each given with its
     lane, are contiguous along the outer axis `transposed`, and are read through a transposed tile.
-    `carried` rows wait in scratch between stages. A `cpu` covers each `short` axis in a
-    few steps, which need no loop."""
+    `carried` rows wait in scratch between stages. A `cpu` covers each `short` axis in a few steps, which
+    need no loop."""
 
     def __init__(self, group: Group, escaping: Collection[Buffer], cpu: Target | None = None) -> None:
         self.cpu = cpu
@@ -88,23 +88,18 @@ class Outline:
 
     def _short_axes(self, vector_bytes: int) -> Tiles:
         """Each with its extent, rounded up so that one kernel serves several."""
-        short = {}
-        for axis in filter(None, map(self.lane_of, self.stages)):
-            nests = [nest for nest in self.group.nests if axis in nest.axes]
-            if (
-                is_static(axis.extent)
-                and type(axis) is Axis
-                and axis.extent <= _MAX_SHORT_ROW
-                and self._is_whole(axis)
-            ):
-                steps = ceil_div(axis.extent * max(nest.widest for nest in nests), vector_bytes)
-                if steps > 1 and axis is self.lane and self.has_inner:
-                    continue
-                if steps <= 2 or (
-                    steps <= _MAX_STEPS and steps * sum(n.cost for n in nests) <= _MAX_STEPS_COST
-                ):
-                    short[axis] = round_up(axis.extent, vector_bytes // 8)
-        return short
+        lanes = filter(None, map(self.lane_of, self.stages))
+        return {a: round_up(a.extent, vector_bytes // 8) for a in lanes if self._is_short(a, vector_bytes)}
+
+    def _is_short(self, axis: Axis, vector_bytes: int) -> bool:
+        is_known = is_static(axis.extent) and not isinstance(axis, TaskAxis)
+        if not is_known or axis.extent > _MAX_SHORT_ROW or not self._is_whole(axis):
+            return False
+        nests = [nest for nest in self.group.nests if axis in nest.axes]
+        steps = ceil_div(axis.extent * max(nest.widest for nest in nests), vector_bytes)
+        if axis is self.lane and self.has_inner:  # Each step would walk down the columns by itself.
+            return steps == 1
+        return steps <= min(max(_MAX_STEPS_COST // sum(nest.cost for nest in nests), 2), _MAX_STEPS)
 
     def _is_whole(self, axis: Axis) -> bool:
         """Whether every task covers all of a short axis."""
@@ -244,9 +239,6 @@ class Outline:
         axis = max(found, key=lambda axis: len(found[axis]), default=None)
         return axis, found[axis] if axis else {}
 
-    def _least_transposed(self, size: int) -> int:
-        return min(TRANSPOSE_PIECE // size, TRANSPOSE_BLOCK) if self.cpu else TRANSPOSE_BLOCK
-
     def _contiguous_axis(self, load: Node, lane: Axis) -> Axis | None:
         """The outer axis along which a load is contiguous, if staging it would spare a gather."""
         strides, size = load.attr.address.terms, load.dtype.size
@@ -256,9 +248,8 @@ class Outline:
         if too_long or is_masked(load) or self.group.stores(load.attr.buffer):
             return None
         axis = next((axis for axis in self.outer if strides.get(axis) == size), None)
-        fills_block = (
-            axis and axis.extent >= self._least_transposed(size) and hint(lane.extent) >= _MIN_TRANSPOSED_ROW
-        )
+        least = TRANSPOSE_PIECE // size if self.cpu else TRANSPOSE_BLOCK
+        fills_block = axis and axis.extent >= least and hint(lane.extent) >= _MIN_TRANSPOSED_ROW
         return axis if fills_block else None
 
 

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from stridewise.frontend.torch.listing import leaves, map_nested
 from stridewise.ir.layout import Shape, dense_strides
 
-_NOT_ITERATED = ("clone", "masked_fill")  # Tagged as pointwise, but with layout rules of their own.
+_NOT_ITERATED = ("clone", "masked_fill", "ldexp")  # Tagged as pointwise, but with layouts of their own.
 
 
 class EagerOrders:
