@@ -1,6 +1,7 @@
 """From a schedule to kernel IR.
 
 loops       a schedule's statements, with `simd` for a CPU's vector loops and `simt` for a GPU's
+widths      how many lanes a step of those takes
 terms       evaluates each term once, in the outermost loop that can hold it
 memory      loads and stores, with `masks` for the masked ones, and `shuffles` and `permutes` to move lanes
 folds       the accumulators of reductions and scans

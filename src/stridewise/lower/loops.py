@@ -8,7 +8,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from stridewise.fusion.nest import cost_of
 from stridewise.ir.graph import Node, reachable
 from stridewise.ir.kernel import Builder, Function, Memory, Operand, Space, Value, Variable
 from stridewise.lower import math, memory
@@ -157,14 +156,6 @@ class Lowering(abc.ABC):
                 values.add(term)
                 values.update(arg for arg in _vector_operands(term) if loop.axis in self.value.loops[arg])
         return values
-
-    @staticmethod
-    def cost(terms: set[Node]) -> int:
-        """Roughly, the instructions of one step of one register's width."""
-        sites = [term.attr for term in terms if term.op == "load"]
-        shuffles = sum(12 * site.run**2 for site in sites if site.run > 1)
-        gathers = sum(70 for site in sites if site.walk in (Walk.PERMUTED, Walk.STRIDED, Walk.INDEXED))
-        return cost_of(terms) + shuffles + gathers
 
     def _evaluate(self, store: Store) -> Evaluated:
         place = self.value.place(store.site)

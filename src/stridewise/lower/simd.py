@@ -12,9 +12,8 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from stridewise.ir.dtypes import BOOL, I64
-from stridewise.ir.graph import Node
 from stridewise.ir.kernel import Builder, Function, Value, Variable
-from stridewise.lower import memory
+from stridewise.lower import memory, widths
 from stridewise.lower.folds import Accumulator
 from stridewise.lower.loops import Evaluated, Lowering, fold_block
 from stridewise.lower.memory import Span
@@ -24,11 +23,8 @@ from stridewise.schedule import tree
 from stridewise.schedule.tree import Fold, For, Prefetch, Product, Schedule, Statement, Store, Transpose
 from stridewise.targets import Target
 
-_SHORT_COST = 20
 _STORE_AHEAD = 2048  # Bytes.
 _STREAMED_ROW = 2048  # Bytes. The ends of a row go through the cache, and share lines with what does not.
-_MASKED_COST = 600  # Beside a body this long masks cost nothing, and a second copy is slow to compile.
-_UNROLLED_COST = 260  # A wide body stays under this; a longer one already keeps the pipelines full.
 
 
 class SimdLowering(Lowering):
@@ -36,6 +32,7 @@ class SimdLowering(Lowering):
         super().__init__(Builder(name, (I64, I64, I64), target), schedule, target)
         _, self.value.identity["task"], self.value.identity["worker"] = self.builder.parameters
         self._streaming: tuple[Value, For] | None = None  # In the wide steps of a loop: whether they stream.
+        self._known_widths: dict[int, tuple[int, int]] = {}
 
     def finish(self) -> Function:
         function = super().finish()
@@ -81,20 +78,9 @@ class SimdLowering(Lowering):
     def _widths(self, loop: For) -> tuple[int, int]:
         if loop.most:
             return self._short_lanes[loop.axis], 0
-        terms = self.vector_terms(loop)
-        lanes, cost = self._lanes(terms), self.cost(terms)
-        budget = _UNROLLED_COST * self.target.vector_registers // 32
-        folds = any(isinstance(statement, Fold) for statement in loop.body)
-        if self.target.cheap_masks and cost > _MASKED_COST and not folds:
-            return lanes, 0
-        # A short body gains little from more, and would leave short rows wholly to the masked steps.
-        short = cost <= _SHORT_COST and not folds and not any(isinstance(s, For) for s in loop.body)
-        choices = (2,) if short else (4, 2)
-        return lanes, lanes * next((copies for copies in choices if copies * cost <= budget), 1)
-
-    def _lanes(self, terms: set[Node]) -> int:
-        widest = max((4 if term.dtype.is_half else term.dtype.size for term in terms), default=8)
-        return self.target.vector_bytes // widest
+        if id(loop) not in self._known_widths:
+            self._known_widths[id(loop)] = widths.of_loop(loop, self.vector_terms(loop), self.target)
+        return self._known_widths[id(loop)]
 
     @functools.cached_property
     def _short_lanes(self) -> dict[int, int]:
@@ -103,7 +89,7 @@ class SimdLowering(Lowering):
         for loop in (each for each in tree.walk(self.schedule.body) if isinstance(each, For) and each.most):
             enough = lanes.get(loop.axis, 1 << (loop.most - 1).bit_length())
             terms = self.vector_terms(loop)
-            lanes[loop.axis] = min(enough, self._lanes(terms)) if terms else enough
+            lanes[loop.axis] = min(enough, widths.lanes_of(terms, self.target)) if terms else enough
         return lanes
 
     def _plan_streaming(self, loop: For, start: Value, stop: Value, wide: int) -> Value | None:

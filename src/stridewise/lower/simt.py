@@ -22,6 +22,7 @@ from stridewise.lower.loops import Lowering, fold_block
 from stridewise.lower.memory import Span
 from stridewise.lower.shuffles import first_lanes
 from stridewise.lower.team import Team
+from stridewise.lower.widths import step_cost
 from stridewise.schedule import tree
 from stridewise.schedule.tree import (
     Await,
@@ -62,7 +63,7 @@ class SimtLowering(Lowering):
         widest = max((site.dtype.size for site in sites), default=4)
         lanes = min(self.target.vector_bytes // widest, tree.MAX_GPU_LANES)
         worthwhile = any(self._is_wide(site.attr) for site in sites)
-        return 1, lanes if worthwhile and self.cost(values) <= _MAX_WIDE_COST else 0
+        return 1, lanes if worthwhile and step_cost(values) <= _MAX_WIDE_COST else 0
 
     def _is_wide(self, site: Site) -> bool:
         """Whether one instruction moves a vector of it."""
