@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from stridewise.ir.graph import Node, reachable
-from stridewise.ir.kernel import Builder, Function, Memory, Operand, Space, Value, Variable
+from stridewise.ir.kernel import Block, Builder, Function, Memory, Operand, Space, Value, Variable
 from stridewise.lower import math, memory
 from stridewise.lower.folds import BLOCK, Accumulator, narrow, only_live
 from stridewise.lower.memory import Place, Span
@@ -89,11 +89,22 @@ class Lowering(abc.ABC):
                     self.body(loop.body)
         elif loop.vector:
             self._vector_loop(loop, start, stop, blocked)
+        elif loop.together > 1:
+            self._interleaved_steps(loop, start, stop)
         else:
             self._whole_steps(loop, Variable(start), stop, None, blocked, 1)
         for fold, holder in holders.items():
             if not fold.running:
                 self._define_result(fold, holder)
+
+    def _interleaved_steps(self, loop: For, start: Value, stop: Value) -> None:
+        builder, copies = self.builder, [Block() for _ in range(loop.together)]
+        with builder.count(start, stop, loop.together) as first:
+            for number, block in enumerate(copies):
+                index = builder.opaque(builder.op("min", first + number, stop - 1))
+                with builder.inside(block), self.value.scope(loop.axis, index):
+                    self.body(loop.body)
+            builder.block += itertools.chain.from_iterable(zip(*copies, strict=True))
 
     def _short_steps(self, loop: For) -> list[Scope]:
         """Only the last needs a mask, which is the same for every row."""

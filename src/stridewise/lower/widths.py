@@ -15,10 +15,8 @@ from stridewise.targets import Target
 
 _SHORT_COST = 20
 _CHEAP_COST = 260  # A step that stays under this is widened in any case.
-_CHAINS, _MAX_COST = (
-    6,
-    1800,
-)  # Others are widened until they have so many chains, or are this slow to compile.
+_CHAINS = 5  # Others are widened until they have this many,
+_MAX_COST = 1800  # unless that is too slow to compile.
 _MASKED_COST = 600  # Beside a body this long masks cost nothing, and a second copy is slow to compile.
 _BY_LANE = Walk.PERMUTED, Walk.STRIDED, Walk.INDEXED
 

@@ -6,6 +6,7 @@ launch         a schedule with its numbers
 canonical      merges and unrolls axes, or takes the `flattening` of short rows
 stages         assigns nests to inner loops
 outline        orders the loops, and says where vectors run
+short_rows     which of those loops a CPU unrolls
 tiles          divides the outer loops into tasks
 build          assembles the tree, with the help of the next five
 operands       its terms and parameters

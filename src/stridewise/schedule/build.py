@@ -39,6 +39,7 @@ from stridewise.schedule.tree import (
     Check,
     Evaluate,
     Fold,
+    For,
     Prefetch,
     Schedule,
     Statement,
@@ -110,7 +111,10 @@ class Assembler:
         self.handed_over |= staging.incoming
         body = [statement for stage in outline.stages for statement in self._stage(stage)]
         for axis in reversed(outline.outer):
-            body = [*tiles * (axis is tiled), *self._loops([axis], outline.lane, body)]
+            loop, *closing = self._loops([axis], outline.lane, body)
+            assert isinstance(loop, For)
+            together = outline.rows_together if axis is outline.outer[-1] else 1
+            body = [*tiles * (axis is tiled), loop._replace(together=together), *closing]
         return [pipeline._replace(body=tuple(body))] if pipeline else [*setup, *body]
 
     def _tiles(self) -> tuple[list[Statement], Axis | None]:

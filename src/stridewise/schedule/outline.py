@@ -7,12 +7,13 @@ import math
 from collections.abc import Callable, Collection, Iterator
 
 from stridewise.fusion.groups import Group
-from stridewise.fusion.nest import Access, Buffer, Kind, Nest, TaskAxis, axes_of, is_masked, volume
+from stridewise.fusion.nest import Access, Buffer, Kind, Nest, axes_of, is_masked, volume
 from stridewise.fusion.order import CORE_CACHE
 from stridewise.ir import sizes
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis, Index
-from stridewise.ir.sizes import ceil_div, hint, is_static, round_up
+from stridewise.ir.sizes import ceil_div, hint
+from stridewise.schedule import short_rows
 from stridewise.schedule.bulk import Bulk
 from stridewise.schedule.flattening import period_of
 from stridewise.schedule.stages import Stage, assign_stages
@@ -24,7 +25,6 @@ _MIN_TRANSPOSED_ROW, _MAX_TRANSPOSED_ROW = 6, 1 << 14
 _NARROW, _TALL = 32, 32
 _UNSHARED_STRIP = 2048
 _WORK_PER_SHARE = 16  # A task covers this many times the elements that it leaves for a later kernel.
-_MAX_SHORT_ROW, _MAX_STEPS, _MAX_STEPS_COST = 256, 16, 480
 
 KeptRows = dict[Access, list[Axis]]
 """Values, each with the inner axes that it spans."""
@@ -34,8 +34,8 @@ Tiles = dict[Axis, int]
 class Outline:
     """`lane` is the outer axis that vectors run along, if any. The `staged` loads, each given with its
     lane, are contiguous along the outer axis `transposed`, and are read through a transposed tile.
-    `carried` rows wait in scratch between stages. A `cpu` covers each `short` axis in a few steps, which
-    need no loop."""
+    `carried` rows wait in scratch between stages. Each `short` axis, given with its rounded length, is
+    unrolled for the `cpu`."""
 
     def __init__(self, group: Group, escaping: Collection[Buffer], cpu: Target | None = None) -> None:
         self.cpu = cpu
@@ -43,7 +43,7 @@ class Outline:
         self.outer = [axis for axis in largest.axes if axis in group.outer]
         self.lane = self._outer_lane()
         self.transposed, self.staged = self._choose_transposed()
-        self.short = self._short_axes(cpu.vector_bytes) if cpu else {}
+        self.short = self._short_axes(cpu) if cpu else {}
         if self.transposed:
             self.outer.sort(key=lambda axis: (axis is self.lane, axis is self.transposed))
         elif self._is_column_sum():
@@ -86,20 +86,14 @@ class Outline:
     def row_length(self, kept: list[Axis]) -> int:
         return volume(kept)
 
-    def _short_axes(self, vector_bytes: int) -> Tiles:
-        """Each with its extent, rounded up so that one kernel serves several."""
-        lanes = filter(None, map(self.lane_of, self.stages))
-        return {a: round_up(a.extent, vector_bytes // 8) for a in lanes if self._is_short(a, vector_bytes)}
-
-    def _is_short(self, axis: Axis, vector_bytes: int) -> bool:
-        is_known = is_static(axis.extent) and not isinstance(axis, TaskAxis)
-        if not is_known or axis.extent > _MAX_SHORT_ROW or not self._is_whole(axis):
-            return False
-        nests = [nest for nest in self.group.nests if axis in nest.axes]
-        steps = ceil_div(axis.extent * max(nest.widest for nest in nests), vector_bytes)
-        if axis is self.lane and self.has_inner:  # Each step would walk down the columns by itself.
-            return steps == 1
-        return steps <= min(max(_MAX_STEPS_COST // sum(nest.cost for nest in nests), 2), _MAX_STEPS)
+    def _short_axes(self, cpu: Target) -> Tiles:
+        short = {}
+        for axis in filter(None, map(self.lane_of, self.stages)):
+            steps = short_rows.steps_along(self.group, axis, cpu)
+            walks_apart = steps > 1 and axis is self.lane and self.has_inner  # Each down its own columns.
+            if steps and not walks_apart and self._is_whole(axis):
+                short[axis] = short_rows.rounded_length(axis, cpu)
+        return short
 
     def _is_whole(self, axis: Axis) -> bool:
         """Whether every task covers all of a short axis."""
@@ -110,6 +104,13 @@ class Outline:
         passes = [stage for stage in self.stages if stage.inner]
         alike = len({(*stage.loops, self.lane_of(stage)) for stage in passes}) == 1
         return alike and passes[0].loops == [self.lane_of(passes[0])] and passes[0].loops[0] in self.short
+
+    @property
+    def rows_together(self) -> int:
+        if self.lane or not self.cpu or not self.rows_stay_in_registers:
+            return 1
+        (row,) = self.short
+        return short_rows.rows_together(self.group, row, self.cpu)
 
     def _computed_rows(self) -> KeptRows:
         """The rows that one stage computes for a later one."""

@@ -95,7 +95,10 @@ class Site(NamedTuple):
 
 class For(NamedTuple):
     """A vector loop is short if it has a `most`: its length, rounded up to the lanes of the widest type.
-    Its steps are unrolled, and their values are still there for a later loop along the same axis."""
+    Its steps are unrolled, and their values are still there for a later loop along the same axis.
+
+    Any other loop takes so many indices `together`, with their instructions interleaved. Where too few are
+    left, it takes the last more than once."""
 
     axis: int
     start: Node
@@ -103,6 +106,7 @@ class For(NamedTuple):
     vector: bool
     body: tuple[Statement, ...]
     most: int = 0
+    together: int = 1
 
 
 class Store(NamedTuple):
