@@ -194,6 +194,8 @@ class Draft:
             return True
         if dtypes[0].name == "bfloat16" and not self.lacks(-0.0, result):  # ml_dtypes sums from -0.0.
             return False
+        if "einsum" in expression and any(np.isinf(self._wide(x)).any() for x in operands.values()):
+            return False  # NumPy takes a factor out of a sum, or not, as the strides have it.
         bounds = {name: np.nan_to_num(self._wide(x), posinf=0, neginf=0) for name, x in operands.items()}
         if any((x != np.floor(x)).any() for x in bounds.values()):
             return False

@@ -56,3 +56,19 @@ def test_a_long_fold_is_not_copied_for_hundreds_of_results():
 def test_the_emulator_knows_arithmetic_of_mixed_precision(dtype, target):
     x, y = (data(37, dtype=dtype) / 7).astype(dtype), (data(37)[::-1] / 3).astype(dtype)
     assert_same(lambda x, y: (x + y, x - y), x, y, exact=True, target=target)
+
+
+def test_an_empty_axis_of_a_mask_fits_any_length():
+    def select(x, mask):
+        x[mask > 0] = 5
+        return x[mask > 0].sum(), x[:, np.zeros(0, bool)] + 1
+
+    assert_same(select, np.ones((3, 4)), np.ones((0, 4)))
+
+
+@pytest.mark.parametrize("shapes", [((1,), (1,)), ((1, 1), (1,)), ((1,), (1, 1)), ((1, 1), (1, 1))])
+def test_dot_of_single_elements_keeps_a_negative_zero(shapes):
+    found = assert_same(
+        lambda a, b: (np.dot(a, b), a @ b), np.zeros(shapes[0], "f4"), -np.ones(shapes[1], "i2")
+    )
+    assert np.signbit(found[0]) and not np.signbit(found[1])

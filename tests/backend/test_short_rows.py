@@ -36,8 +36,8 @@ def test_the_extreme_of_a_row_is_nan_wherever_that_is(length):
     assert_same(lambda x: (x.max(1), x.min(1), x.argmax(1)), x, exact=True)
 
 
-def test_a_short_row_needs_no_scratch_and_its_kernel_serves_nearby_lengths():
-    assert "(%rsp)" not in sw.compile(softmax, whole_numbers(50, 25), target="avx512").source("asm")
+def test_a_short_row_needs_no_loop_and_its_kernel_serves_nearby_lengths():
+    assert "phi <" not in sw.compile(softmax, whole_numbers(50, 25), target="avx512").source("llvm")
     compiled = sw.jit(softmax, strict=True)
     compiled(whole_numbers(50, 31))
     before = kernels.load.cache_info().misses

@@ -109,10 +109,17 @@ class _Subscript:
         basic = (*items, ...) if self.may_be_element else tuple(items)
         self.view = x.viewed(dynamic.subscripted(x.alias, basic))
         for axis, index in self.arrays.items():
-            if index.dtype.kind == "b" and not sizes.same_shape(
-                index.shape, self.view.shape[axis : axis + index.ndim]
-            ):
-                raise IndexError(f"boolean index of shape {index.shape} did not match the indexed array")
+            if index.dtype.kind == "b":
+                self._fit_mask(axis, index)
+
+    def _fit_mask(self, axis: int, mask: Tracer) -> None:
+        """NumPy lets an empty axis of a mask stand for one of any length."""
+        cuts = [slice(0 if sizes.is_static(n) and n == 0 else None) for n in mask.shape]
+        if slice(0) in cuts:
+            key = (*[slice(None)] * axis, *cuts, ...)
+            self.view = self.view.viewed(dynamic.subscripted(self.view.alias, key))
+        if not sizes.same_shape(mask.shape, self.view.shape[axis : axis + mask.ndim]):
+            raise IndexError(f"boolean index of shape {mask.shape} did not match the indexed array")
 
     def _extract_arrays(self, items: list[Any], rank: int) -> list[Any]:
         """Replace each array by whole slices."""

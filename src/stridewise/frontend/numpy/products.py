@@ -18,7 +18,7 @@ from stridewise.frontend.numpy.trace import Trace, rule
 from stridewise.frontend.numpy.tracer import Array
 from stridewise.frontend.products import Library
 from stridewise.ir import dtypes, sizes
-from stridewise.ir.dtypes import BOOL, DType
+from stridewise.ir.dtypes import BOOL, F32, F64, DType
 from stridewise.ir.graph import Node
 
 
@@ -35,6 +35,9 @@ def _product(function: Any, trace: Trace, a: Any, b: Any, /, *args: Any, **optio
         raise Unsupported("its matrices do not match")
     expected = geometry.forecast(function, geometry.pattern_of(x.alias), geometry.pattern_of(y.alias))
     graph, dtype = trace.graph, dtypes.from_numpy(expected.dtype)
+    if function is np.dot and dtype in (F32, F64) and x.size == 1 and y.size == 1:
+        # It multiplies these as scalars, and so keeps the sign of a zero.
+        return trace.call(np.multiply, x[..., 0], y[(0,) * y.ndim]).reshape((*x.shape[:-1], *y.shape[1:]))[()]
     if expected.is_scalar and dtype and dtype is not BOOL:
         return trace.scalar(_dot_product(trace, x, y, dtype))
     columns = y.shape[-1:] if y.ndim > 1 else ()
