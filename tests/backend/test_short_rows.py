@@ -125,3 +125,14 @@ def test_exact_scans_run_along_vectors(length, target):
     prices = np.random.default_rng(0).normal(size=(5, length)).astype("f4")
     prices[1, 7] = np.nan
     assert_same(scans, whole_numbers(5, length, dtype="u1"), prices, exact=True, target=target)
+
+
+@pytest.mark.parametrize("rows", [9, 14, 403])
+def test_interleaved_rows_keep_their_own_totals_and_scratch(rows):
+    def paths(steps):
+        levels = (1 + steps / 100).cumprod(1)
+        return steps.cumsum(1), levels - levels.max(1, keepdims=True)
+
+    steps = np.random.default_rng(0).normal(size=(rows, 300)).astype("f4")
+    assert_same(paths, steps, exact=True)
+    assert_same(softmax, steps[:, :20])

@@ -134,7 +134,7 @@ class Cuts:
             if len(nests) > 1 and cost >= _WORTH_SHARING and node not in self._recomputed:
                 return Cut.SHARED if cost <= _WORTH_BRANCHING else Cut.REPEATED
         scanned = any(user.op == "scan" for user in self._users[node])  # A scan may run one lane wide.
-        return Cut.REPEATED if scanned and cost >= _WORTH_SHARING else None
+        return Cut.REPEATED if scanned and cost >= _WORTH_HOISTING else None
 
     @staticmethod
     def _feeds_product(node: Node) -> bool:

@@ -176,9 +176,22 @@ class Loop:
     """Repeats its body, which holds one `stay` instruction at its own level: the loop's only exit."""
 
     body: Block = field(default_factory=list)
+    counted: bool = False  # How often does not depend on data or addresses.
 
 
 Block = list[Instruction | Branch | Loop]
+
+
+def interleaved(copies: Sequence[Block]) -> Block:
+    """Independent copies of the same code, an instruction of each in turn. Their counted loops become one."""
+    block: Block = []
+    for statements in zip(*copies, strict=True):
+        first = statements[0]
+        if isinstance(first, Loop) and first.counted:
+            block.append(Loop(interleaved([loop.body for loop in statements if isinstance(loop, Loop)])))
+        else:
+            block += [first] if isinstance(first, Instruction) and first.op == "stay" else statements
+    return block
 
 
 @dataclass(eq=False, slots=True)
@@ -374,9 +387,9 @@ class Builder:
         self.block.append(branch)
 
     @contextmanager
-    def loop(self) -> Iterator[None]:
+    def loop(self, counted: bool = False) -> Iterator[None]:
         """Repeat until the condition given to `stay` is false."""
-        loop = Loop()
+        loop = Loop(counted=counted)
         with self.inside(loop.body):
             yield
         self.block.append(loop)

@@ -9,7 +9,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from stridewise.ir.graph import Node, reachable
-from stridewise.ir.kernel import Block, Builder, Function, Memory, Operand, Space, Value, Variable
+from stridewise.ir.kernel import (
+    Block,
+    Builder,
+    Function,
+    Memory,
+    Operand,
+    Space,
+    Value,
+    Variable,
+    interleaved,
+)
 from stridewise.lower import math, memory
 from stridewise.lower.folds import BLOCK, Accumulator, narrow, only_live
 from stridewise.lower.memory import Place, Span
@@ -104,7 +114,7 @@ class Lowering(abc.ABC):
                 index = builder.opaque(builder.op("min", first + number, stop - 1))
                 with builder.inside(block), self.value.scope(loop.axis, index):
                     self.body(loop.body)
-            builder.block += itertools.chain.from_iterable(zip(*copies, strict=True))
+            builder.block += interleaved(copies)
 
     def _short_steps(self, loop: For) -> list[Scope]:
         """Only the last needs a mask, which is the same for every row."""
@@ -147,7 +157,7 @@ class Lowering(abc.ABC):
             builder.loop() if in_blocks else nullcontext(),
         ):
             end = builder.op("min", stop, counter.get() + BLOCK * step) if in_blocks else stop
-            with builder.loop():
+            with builder.loop(counted=not loop.vector):
                 index = counter.get()
                 with self.value.scope(loop.axis, index, span):
                     self.body(loop.body)

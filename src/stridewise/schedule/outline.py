@@ -17,13 +17,23 @@ from stridewise.schedule import short_rows
 from stridewise.schedule.bulk import Bulk
 from stridewise.schedule.flattening import period_of
 from stridewise.schedule.stages import Stage, assign_stages
-from stridewise.schedule.tiles import FOLDED, LANE, REREAD, SUMMED, TRANSPOSED, TRANSPOSED_TILE, choose_tiles
+from stridewise.schedule.tiles import (
+    FOLDED,
+    LANE,
+    REREAD,
+    STEPPED,
+    SUMMED,
+    TRANSPOSED,
+    TRANSPOSED_TILE,
+    choose_tiles,
+)
 from stridewise.schedule.tree import MAX_VECTOR_BYTES, TRANSPOSE_BLOCK, TRANSPOSE_PIECE
 from stridewise.targets import Target
 
 _MIN_TRANSPOSED_ROW, _MAX_TRANSPOSED_ROW = 6, 1 << 14
 _NARROW, _TALL = 32, 32
 _UNSHARED_STRIP = 2048
+_SCANS_TOGETHER, _MAX_SCANS_COST = 4, 60
 _WORK_PER_SHARE = 16  # A task covers this many times the elements that it leaves for a later kernel.
 
 KeptRows = dict[Access, list[Axis]]
@@ -105,12 +115,24 @@ class Outline:
         alike = len({(*stage.loops, self.lane_of(stage)) for stage in passes}) == 1
         return alike and passes[0].loops == [self.lane_of(passes[0])] and passes[0].loops[0] in self.short
 
-    @property
+    @functools.cached_property
     def rows_together(self) -> int:
-        if self.lane or not self.cpu or not self.rows_stay_in_registers:
+        """How many to interleave, so that each hides the latencies of the others."""
+        group = self.group
+        # The last row may be repeated.
+        accumulates = any(nest.kind in (Kind.PARTIAL, Kind.SCATTER) for nest in group.nests)
+        if self.lane or not self.outer or not self.cpu or accumulates or group.writes_argument:
             return 1
-        (row,) = self.short
-        return short_rows.rows_together(self.group, row, self.cpu)
+        if self.rows_stay_in_registers:
+            (row,) = self.short
+            return short_rows.rows_together(group, row, self.cpu)
+        is_serial = any(stage.scans and not stage.fastest for stage in self.stages)
+        is_cheap = sum(nest.cost for nest in group.nests) <= _MAX_SCANS_COST
+        return (
+            _SCANS_TOGETHER
+            if is_serial and is_cheap and hint(self.outer[-1].extent) >= 2 * _SCANS_TOGETHER
+            else 1
+        )
 
     def _computed_rows(self) -> KeptRows:
         """The rows that one stage computes for a later one."""
@@ -209,7 +231,9 @@ class Outline:
         )
         shared = max((nest.size for nest in self.group.nests if nest.kind is Kind.PARTIAL), default=1)
         least_rows = ceil_div(_WORK_PER_SHARE * shared, self.group.largest.size)
-        return self._tiles_from(choose_tiles, inner_size, lanes, least_rows)
+        return self._tiles_from(
+            choose_tiles, inner_size, lanes if self.lane else self.rows_together, least_rows
+        )
 
     def _strip_bytes(self) -> int:
         """The least width of a task that walks down columns. Cores that store to neighbouring strips take
@@ -221,6 +245,7 @@ class Outline:
         outer = self.outer
         with_role: dict[int, Collection[Axis | None]] = {
             LANE: {self.lane},
+            STEPPED: {self.lane} if self.lane else outer[-1:],
             TRANSPOSED: {self.transposed},
             REREAD: {self.lane} if self.rereads_rows else (),
             FOLDED: {axis for nest in self.group.nests for axis in nest.folded},

@@ -7,7 +7,7 @@ registers from one pass to the next, and several rows may be interleaved to hide
 from __future__ import annotations
 
 from stridewise.fusion.groups import Group
-from stridewise.fusion.nest import Kind, TaskAxis
+from stridewise.fusion.nest import TaskAxis
 from stridewise.ir.index import Axis
 from stridewise.ir.sizes import ceil_div, is_static, round_up
 from stridewise.targets import Target
@@ -33,9 +33,7 @@ def rounded_length(row: Axis, cpu: Target) -> int:
 
 
 def rows_together(group: Group, row: Axis, cpu: Target) -> int:
-    """How many to interleave. The last may be repeated, so that must do no harm."""
-    if group.writes_argument or any(nest.kind in (Kind.PARTIAL, Kind.SCATTER) for nest in group.nests):
-        return 1
+    """How many are worth interleaving."""
     steps = steps_along(group, row, cpu)
     cost = sum(n.cost * (steps if row in n.axes else 1) + _FOLD_COST * bool(n.folded) for n in group.nests)
     most = min(_MAX_STEPS_TOGETHER * cpu.vector_registers // 32 // steps, _MAX_COST // cost)

@@ -82,7 +82,15 @@ class Task:
         lane = self.outline.lane
         unit = MAX_VECTOR_BYTES if lane else dtype.size
         origins = {lane: None} if lane else self.origins([a for a in kept if a is self.outline.sliced])
-        buffer = self.reserve(self.outline.row_length(kept) * unit, origins, node)
+        size, together = self.outline.row_length(kept) * unit, self.outline.rows_together
+        buffer = self.reserve(size * together, origins, node)
+        if together > 1:  # Each of the interleaved rows has its own.
+            operands, window = self.operands, self.windows[buffer]
+            slot = operands.term(
+                "and", operands.counter(self.outline.outer[-1]), operands.integer(together - 1)
+            )
+            offset = operands.mul(slot, operands.parameter((buffer, "slot"), size))
+            self.windows[buffer] = window._replace(base=operands.add(window.base, offset))
         strides: dict[Atom, int] = dict(zip(kept, dense_strides([a.extent for a in kept], unit), strict=True))
         return Access(buffer, Index(strides | {lane: dtype.size} if lane else strides), dtype)
 

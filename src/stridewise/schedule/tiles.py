@@ -7,9 +7,9 @@ import math
 from stridewise.ir.sizes import ceil_div
 from stridewise.schedule.tree import TRANSPOSE_BLOCK
 
-LANE, FOLDED, SUMMED, TRANSPOSED, REREAD = 1, 2, 4, 8, 16
+LANE, FOLDED, SUMMED, TRANSPOSED, REREAD, STEPPED = 1, 2, 4, 8, 16, 32
 """Roles. Along such an axis vectors run; tasks fold; they do so in memory; staged operands are contiguous;
-rows lie that the next rows read again."""
+rows lie that the next rows read again; a loop takes several indices at a step."""
 
 _TASKS = 16  # For a small kernel: enough to balance a few threads.
 _MIN_TASK, _MAX_TASK = 2048, 1 << 16  # In elements.
@@ -22,16 +22,16 @@ TRANSPOSED_TILE, _CACHED_SIZE = 128, 1 << 22
 
 
 def choose_tiles(
-    extents: tuple[int, ...], roles: tuple[int, ...], inner_size: int, lanes: int, least_rows: int
+    extents: tuple[int, ...], roles: tuple[int, ...], inner_size: int, step: int, least_rows: int
 ) -> tuple[int, ...]:
     """The extent of a task along each outer axis, and then the number of tasks along each. Tasks take
-    whole multiples of `lanes`, and add `least_rows` or more into a share."""
+    whole multiples of a `step`, and add `least_rows` or more into a share."""
     axes = list(zip(extents, roles, strict=True))
     points = min(max(math.prod(extents) * inner_size // _TASKS, _MIN_TASK), _MAX_TASK) // inner_size
     rows = min(max(math.prod(n for n, role in axes if role & SUMMED) // _TASKS, least_rows), _SHARE_ROWS)
     tiles: list[int] = []
     for extent, role in reversed(axes):
-        wanted, multiple = points, lanes if role & LANE else 1
+        wanted, multiple = points, step if role & STEPPED else 1
         if role & TRANSPOSED:
             wanted, multiple = _MIN_TASK // (inner_size * math.prod(tiles)), TRANSPOSE_BLOCK
         elif role & LANE and any(other & TRANSPOSED for other in roles):
