@@ -226,3 +226,13 @@ def test_a_custom_gradient_runs_plainly():
 def test_a_numpy_array_beside_tensors_runs_plainly():
     with pytest.warns(sw.FallbackWarning, match="it hands a, a NumPy array"):
         assert sw.jit(lambda x, a: x * torch.from_numpy(a))(torch.ones(2), np.full(2, 3.0)).tolist() == [3, 3]
+
+
+def test_a_storage_from_inference_mode_serves_an_ordinary_tensor():
+    double, x = sw.jit(lambda x: x * 2), torch.ones(200_003)
+    with torch.inference_mode():
+        address = double(x).data_ptr()
+    reused = double(x)
+    assert reused.data_ptr() == address and not reused.is_inference() and reused._version == 0
+    (reused.requires_grad_() * 3).sum().backward()
+    assert reused.grad[0] == 3

@@ -25,6 +25,16 @@ def test_importing_stridewise_leaves_torch_alone():
     assert python("import sys, stridewise.nn; print('torch' in sys.modules)") == "False"
 
 
+def test_the_backend_can_first_be_named_among_fake_tensors():
+    code = """
+import torch
+with torch._subclasses.FakeTensorMode():
+    compiled = torch.compile(lambda x: x + 1, backend="stridewise")
+print(compiled(torch.ones(2)).tolist())
+"""
+    assert python(code) == "[2.0, 2.0]"
+
+
 def test_a_second_process_skips_aot_autograd(tmp_path):
     hits = [python(PROGRAM, STRIDEWISE_CACHE_DIR=str(tmp_path), CXX="/no/compiler") for _ in range(2)]
     assert hits == ["0", "1"]

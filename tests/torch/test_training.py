@@ -257,3 +257,11 @@ def test_a_write_to_an_expanded_argument_runs_eagerly():
     with pytest.warns(sw.FallbackWarning, match="expanded"):
         assert run(x.expand(2, 3)) == 9
     assert x.tolist() == [1, 1, 1]
+
+
+def test_compiled_autograd_with_a_list_of_one_gradient():
+    x = torch.randn(5, requires_grad=True)
+    y = -x
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="stridewise"), dynamic=False):
+        (gradient,) = torch.autograd.grad(y, x, torch.ones(5))
+    assert torch.equal(gradient, -torch.ones(5))

@@ -168,7 +168,8 @@ class Nest:
     @property
     def widest(self) -> int:
         """The bytes of the widest type that it is likely to have vectors of."""
-        return max(4 if term.dtype.is_half else term.dtype.size for term in (self.value, *self.loads))
+        uniform = ("constant", "scalar", "index")
+        return widest_of([self.value, *(term for term in self.terms if term.op not in uniform)])
 
     @property
     def size(self) -> int:
@@ -274,6 +275,11 @@ def is_tiny(axis: Axis) -> bool:
 
 def axes_of(index: Index) -> list[Axis]:
     return [atom for atom in index.atoms() if isinstance(atom, Axis)]
+
+
+def widest_of(terms: Iterable[Node]) -> int:
+    """The bytes of their widest type, given that 16-bit floats are computed in 32 bits."""
+    return max((4 if term.dtype.is_half else term.dtype.size for term in terms), default=8)
 
 
 def cost_of(terms: Iterable[Node]) -> int:

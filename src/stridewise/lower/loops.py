@@ -37,7 +37,6 @@ class Lowering(abc.ABC):
         self.builder, self.schedule, self.target = builder, schedule, target
         self.value = Evaluator(builder)
         self._accumulators: dict[Node, list[Accumulator]] = {}
-        self._step = 0  # Of the short loop that is being unrolled.
 
     def finish(self) -> Function:
         self.body(self.schedule.body)
@@ -93,8 +92,7 @@ class Lowering(abc.ABC):
         folds = [*_folds(loop), *(f for each in unrolled for f in _folds(each) if f.scope != each.axis)]
         blocked = [each for fold in folds if not fold.running for each in self._accumulators[fold.result]]
         if loop.most:
-            for number, step in enumerate(self._short_steps(loop)):
-                self._step = number
+            for step in self._short_steps(loop):
                 with self.value.within(step):
                     self.body(loop.body)
         elif loop.vector:
@@ -126,7 +124,7 @@ class Lowering(abc.ABC):
                 count = stop - counters[-1]
                 spans = [*[Span(lanes)] * len(counters[1:]), Span(lanes, count, first_lanes(count, lanes))]
             known[loop.axis] = [
-                Scope(loop.axis, builder.block, *step) for step in zip(counters, spans, strict=True)
+                Scope(loop.axis, builder.block, counters[k], x, k) for k, x in enumerate(spans)
             ]
         return known[loop.axis]
 
@@ -190,16 +188,15 @@ class Lowering(abc.ABC):
             memory.store(place, values)
 
     def _fold(self, fold: Fold) -> None:
-        live = self.value.span.live if self.value.scopes[-1].span else None
-        accumulators = self._accumulators[fold.result]
-        accumulator = accumulators[self._step % len(accumulators)]
-        value, scope = only_live(fold.combiner, self.value(fold.value), live), self.value.scopes[-1]
-        along_lanes = fold.running and scope.span
-        result = (
-            accumulator.scan(value.splat(self.value.span.lanes)) if along_lanes else accumulator.add(value)
-        )
-        if fold.running:
-            self.value.define(fold.result, result)
+        step, accumulators = self.value.scopes[-1], self._accumulators[fold.result]
+        accumulator = accumulators[step.number if accumulators[1:] else 0]
+        value = only_live(fold.combiner, self.value(fold.value), step.span.live if step.span else None)
+        if not fold.running:
+            accumulator.add(value)
+        elif step.span:
+            self.value.define(fold.result, accumulator.scan(value.splat(step.span.lanes)))
+        else:
+            self.value.define(fold.result, accumulator.add(value))
 
     def _check(self, check: Check) -> None:
         failed, live = ~self.value(check.valid), self.value.span.live

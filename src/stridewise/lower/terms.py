@@ -24,6 +24,7 @@ class Scope:
     block: Block
     counter: Value | None = None
     span: Span | None = None
+    number: int = 0  # Among the steps of a short loop.
     values: dict[Node, Value] = field(default_factory=dict)
     runs: dict[Node, list[Value]] = field(default_factory=dict)
     steps: dict[int, list[Scope]] = field(default_factory=dict)  # Of the short loops inside it, by axis.

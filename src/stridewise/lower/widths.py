@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from stridewise.fusion.nest import cost_of
+from stridewise.fusion.nest import cost_of, widest_of
 from stridewise.ir.graph import Node
 from stridewise.schedule.tree import MAX_VECTOR_BYTES, Fold, For, Walk
 from stridewise.targets import Target
@@ -30,7 +30,7 @@ def step_cost(terms: Collection[Node]) -> int:
 
 def lanes_of(terms: Collection[Node], target: Target) -> int:
     """Those of one register of the widest type. A few 64-bit terms take two each, rather than halve all."""
-    widest = _widest(terms)
+    widest = widest_of(terms)
     wide = [
         term for term in terms if term.dtype.size == 8 or (term.op == "load" and term.attr.walk in _BY_LANE)
     ]
@@ -43,7 +43,7 @@ def of_loop(loop: For, terms: Collection[Node], target: Target) -> tuple[int, in
     folds = any(isinstance(statement, Fold) for statement in loop.body)
     # A short body gains little from more, and would leave short rows wholly to the masked steps.
     short = cost <= _SHORT_COST and not folds and not any(isinstance(each, For) for each in loop.body)
-    most = min(2 if short else 4, MAX_VECTOR_BYTES // _widest(terms) // lanes)
+    most = min(2 if short else 4, MAX_VECTOR_BYTES // widest_of(terms) // lanes)
     copies, chains = 1, cost_of(terms) / _longest_chain(terms)
     while copies < most:
         is_starved = copies * chains < _CHAINS * share
@@ -53,10 +53,6 @@ def of_loop(loop: For, terms: Collection[Node], target: Target) -> tuple[int, in
     if target.cheap_masks and cost > _MASKED_COST and not folds:
         return lanes * copies, 0
     return lanes, lanes * copies
-
-
-def _widest(terms: Collection[Node]) -> int:
-    return max((4 if term.dtype.is_half else term.dtype.size for term in terms), default=8)
 
 
 def _longest_chain(terms: Collection[Node]) -> int:

@@ -35,6 +35,7 @@ from stridewise.runtime import disk
 
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _WORTH_CACHING = 64  # Nodes. Making a key imports most of Inductor, which takes longer than tracing fewer.
+_PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, int)  # Compiled autograd passes a list.
 _SUBJECT = contextvars.ContextVar[Subject]("the frame being compiled")
 
 
@@ -105,7 +106,7 @@ def _needs_no_wrapper(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
     results = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
     return (
-        all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors)
+        all(type(x) in _PLAIN_INPUTS for x in inputs)
         and all(type(x) is FakeTensor and not x.requires_grad for x in results)
         and not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
         and not (torch._C._is_any_autocast_enabled() or meta.tokens or meta.grad_enabled_mutation is not None)

@@ -56,8 +56,10 @@ class StoragePool:
             for position in reversed(range(len(storages))):
                 if storages[position][0] == size and self._is_free(storages[position]):
                     kept = storages.pop(position)
-                    storages.append(kept if kept[2].dtype is dtype else _keep(kept[-1], dtype))
-                    return _view(storages[-1][2], shape, strides, 0)
+                    if kept[2].dtype is not dtype:
+                        kept = _keep(_empty((0,), (1,), dtype).set_(kept[-1]))
+                    storages.append(kept)
+                    return _view(kept[2], shape, strides, 0)
             try:
                 tensor = _empty(shape, strides, dtype)
             except RuntimeError:  # What is kept here may be all that stands in the way.
@@ -82,7 +84,7 @@ class StoragePool:
         address = tensor.data_ptr()
         if size >= _HUGE and hasattr(mmap, "MADV_HUGEPAGE"):
             _madvise(address & -mmap.PAGESIZE, size, mmap.MADV_HUGEPAGE)
-        storages.append(_keep(tensor.untyped_storage(), tensor.dtype))
+        storages.append(_keep(tensor))
         return tensor
 
 
@@ -91,11 +93,12 @@ def _references(kept: _Kept) -> int:
     return sys.getrefcount(kept[-1])
 
 
-def _keep(storage: torch.UntypedStorage, dtype: torch.dtype) -> _Kept:
-    return storage.nbytes(), storage.data_ptr(), _empty((0,), (1,), dtype).set_(storage), storage
+def _keep(tensor: torch.Tensor) -> _Kept:
+    storage = tensor.untyped_storage()
+    return storage.nbytes(), storage.data_ptr(), _view(tensor, (0,), (1,), 0), storage
 
 
-_POOL_REFERENCES = _references(_keep(_empty((1,), (1,), torch.uint8).untyped_storage(), torch.uint8))
+_POOL_REFERENCES = _references(_keep(_empty((1,), (1,), torch.uint8)))
 
 
 class Tensors(Arrays):

@@ -14,7 +14,7 @@ from stridewise.ir.sizes import is_static, round_up
 from stridewise.schedule.permutes import rows_of
 from stridewise.targets import Target
 
-_MAX_ROW = 60
+_MAX_FLATTENED_ROW = 60
 _FULL_ENOUGH = 0.75  # The share of its vectors that a row must fill to do without permutes.
 _GATHER_COST = 100
 
@@ -41,7 +41,7 @@ class Flattening:
     def of(group: Group, target: Target) -> Flattening | None:
         """None unless the last axis is short, and every nest treats it and the one before alike."""
         rows = group.largest.axes[-2:]
-        if len(rows) < 2 or not is_static(rows[1].extent) or rows[1].extent > _MAX_ROW:
+        if len(rows) < 2 or not is_static(rows[1].extent) or rows[1].extent > _MAX_FLATTENED_ROW:
             return None
         in_order = any(nest.kind is Kind.SCATTER or rows[1] in nest.scanned for nest in group.nests)
         return (
@@ -82,6 +82,6 @@ def period_of(load: Node, lane: Axis) -> int | None:
     """The n of a load of element `lane % n` of a short row."""
     terms, size = load.attr.address.terms, load.dtype.size
     for n in (atom.divisor for atom in terms if isinstance(atom, Quotient) and is_static(atom.divisor)):
-        if n <= _MAX_ROW and _is_unmasked_load(load) and terms == (Index.of(lane) % n * size).terms:
+        if n <= _MAX_FLATTENED_ROW and _is_unmasked_load(load) and terms == (Index.of(lane) % n * size).terms:
             return n
     return None

@@ -17,7 +17,7 @@ from stridewise.ir.sizes import is_static
 from stridewise.schedule.tree import Rows
 from stridewise.targets import Target
 
-_MAX_REGISTERS, _MAX_ROW = 4, 64
+_MAX_REGISTERS, _MAX_PERMUTED_ROW = 4, 64
 
 
 def rows_of(access: Access, lane: Axis, target: Target) -> Rows | None:
@@ -28,7 +28,7 @@ def rows_of(access: Access, lane: Axis, target: Target) -> Rows | None:
         return None
     (row,), step = moving, address.terms.get(lane, 0)
     length, pitch = row.divisor, address.terms[row] + step * row.divisor
-    if row.numerator != Index.of(lane) or not is_static((length, pitch, step)) or length > _MAX_ROW:
+    if row.numerator != Index.of(lane) or not is_static((length, pitch, step)) or length > _MAX_PERMUTED_ROW:
         return None
     if pitch < 0 or pitch % size or step % size or lane.extent % length:
         return None
@@ -38,11 +38,8 @@ def rows_of(access: Access, lane: Axis, target: Target) -> Rows | None:
 
 def table_of(access: Access, target: Target) -> int | None:
     """The elements that a table spans, if they can be permuted and the lanes differ only in their lookup."""
-    size, (looked_up, *others) = (
-        access.dtype.size,
-        [a for a in access.address.terms if not isinstance(a, Axis)],
-    )
-    stride = access.address.terms[looked_up]
+    looked_up, *others = (atom for atom in access.address.terms if not isinstance(atom, Axis))
+    size, stride = access.dtype.size, access.address.terms[looked_up]
     if others or not isinstance(looked_up, Lookup) or not is_static((looked_up.high, stride)):
         return None
     span = looked_up.high * stride // size + 1

@@ -13,7 +13,6 @@ from stridewise.ir.sizes import ceil_div, is_static, round_up
 from stridewise.targets import Target
 
 _MAX_LENGTH, _MAX_STEPS, _MAX_COST = 256, 16, 480
-_MAX_STEPS_TOGETHER = 8
 _FOLD_COST = 10  # Of folding a vector's lanes.
 
 
@@ -36,6 +35,6 @@ def rows_together(group: Group, row: Axis, cpu: Target) -> int:
     """How many are worth interleaving."""
     steps = steps_along(group, row, cpu)
     cost = sum(n.cost * (steps if row in n.axes else 1) + _FOLD_COST * bool(n.folded) for n in group.nests)
-    most = min(_MAX_STEPS_TOGETHER * cpu.vector_registers // 32 // steps, _MAX_COST // cost)
+    most = min(_MAX_STEPS * cpu.vector_registers // 32 // steps, _MAX_COST // cost)
     waits = sum(bool(nest.folded) for nest in group.nests) > 1  # The core hides a lone fold by itself.
     return next((rows for rows in (4, 2) if rows <= most and waits), 1)

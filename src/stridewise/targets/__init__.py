@@ -63,9 +63,9 @@ class Target:
     @property
     def permuted_sizes(self) -> tuple[int, ...]:
         """The sizes of element that one instruction picks from two registers, by a third."""
-        return (
-            () if self.vector_bytes < 64 else (1, 2, 4, 8) if "+avx512vbmi," in self.features else (2, 4, 8)
-        )
+        if self.vector_bytes < 64:
+            return ()
+        return (1, 2, 4, 8) if "+avx512vbmi" in self.features.split(",") else (2, 4, 8)
 
     @property
     def has_matrix_unit(self) -> bool:
