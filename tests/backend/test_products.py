@@ -29,8 +29,8 @@ SIZES = [
     (7, 1100, 70),
     (32, 35, 1100),
     (37, 130, 17),
-    (301, 140, 67),
     (90, 40, 1),
+    (301, 140, 67),
 ]
 
 
@@ -65,6 +65,14 @@ def test_narrow_weights_are_widened_as_they_are_loaded(dtype, order):
     for function in (lambda x, w: x @ w, lambda x, w: x @ w.astype("f")):
         assert templates(function, x, w) == ["matmul"]
         assert_same(function, x, w, exact=True)
+
+
+def test_a_matrix_that_multiplies_a_vector_is_never_stored():
+    def score(x, weights):
+        return np.abs(x[:, ::-1] - 1) @ weights
+
+    assert templates(score, data(500, 300), data(300)) == ["rows"]
+    assert_same(score, data(500, 300), data(300), exact=True)
 
 
 @pytest.mark.parametrize("order", "CF")

@@ -27,7 +27,7 @@ def test_linear(rows, depth, dtype):
     [
         (lambda c, a, b: torch.addmm(c, a, b, beta=2, alpha=-3), [(40,), (20, 30), (30, 40)]),
         (lambda c, a, b: torch.baddbmm(c / 0, a, b, beta=0), [(2, 20, 40), (2, 20, 30), (2, 30, 40)]),
-        (lambda c, a, b: torch.addmv(c, a, b) + a @ b, [(50,), (50, 30), (30,)]),
+        (lambda c, a, b: torch.addmv(c, a, b) + b @ a.T, [(50,), (50, 30), (30,)]),
         (lambda a, b: torch.einsum("bqhd,bkhd->bhqk", a, b), [(2, 20, 3, 16), (2, 30, 3, 16)]),
         (lambda a, b: a @ b, [(3, 4, 20, 16), (3, 1, 16, 30)]),
     ],

@@ -93,11 +93,8 @@ class Products:
         dots = b_layout.strides[depth] == b.dtype.size and prefers_dots(
             a.shape[-2], a.shape[-1], b.dtype, F32 if b.dtype.is_half else b.dtype, self._target
         )
-        if b.shape[-1] == 1:
-            a, b = graph.strided(a, widens=True), graph.strided(widen(graph, b), len(b.shape) - 2)
-        else:
-            a = a if self._in_pairs(b_layout, library, depth) else widen(graph, a)
-            a, b = graph.strided(a, len(a.shape) - 1 if dots else None), graph.strided(b, widens=True)
+        a = a if self._in_pairs(b_layout, library, depth) else widen(graph, a)
+        a, b = graph.strided(a, len(a.shape) - 1 if dots else None), graph.strided(b, widens=True)
         return _contract_in_parts(graph, a, b) if _is_deep(a.shape, b.shape[-1]) else _contract(graph, a, b)
 
 
@@ -145,7 +142,7 @@ def _contract_in_parts(graph: Graph, a: Node, b: Node) -> Node:
 
 
 def _is_pointwise(rows: int, depth: int, columns: int) -> bool:
-    """Whether an ordinary kernel does better, since it unrolls a tiny matrix or there is just one sum."""
+    """Whether an ordinary kernel does better, since it unrolls a tiny matrix or uses each element once."""
     matrices = [sides for sides in ((depth, columns), (rows, depth)) if is_static(sides)]
     tiny = any(max(sides) <= TINY and math.prod(sides) <= _MAX_UNROLLED for sides in matrices)
-    return tiny or depth == 1 or (rows, columns) == (1, 1)
+    return tiny or depth == 1 or columns == 1

@@ -28,9 +28,6 @@ def assemble_products(
     terms: Terms, group: Group, escaping: Collection[Buffer], target: Target
 ) -> Launch | None:
     found = find_products(terms, group)
-    if found and not found.column:  # The matrix that multiplies a vector is the one to stream.
-        swapped = {tile: f.transposed() for tile, f in found.products.items()}
-        found = found._replace(products=swapped, row=None, column=found.row)
     if not found or not found.column:
         return None
     return _EpilogueAssembler(found, found.column, escaping, target).launch()

@@ -13,7 +13,7 @@ from stridewise.ir.dtypes import F32
 from stridewise.ir.kernel import Value
 from stridewise.ir.ops import OPS
 from stridewise.lower.math import basic, division, error_function, exponential, logarithm, power, trigonometry
-from stridewise.lower.math.casts import cast
+from stridewise.lower.math.casts import cast, rounded_result
 
 __all__ = ["apply", "cast"]
 
@@ -70,7 +70,8 @@ def apply(op: str, *args: Value) -> Value:
         result = _ON_BITS[op](*args)
     elif dtype.is_half:
         result = apply(op, *(cast(x, F32) if x.dtype is dtype else x for x in args))
-        result = result if OPS[op].compares else cast(result, dtype)
+        if not OPS[op].compares:
+            result = (cast if op in _ROUTINES else rounded_result)(result, dtype)
     elif op in _ROUTINES:
         result = _ROUTINES[op](*args)
     else:

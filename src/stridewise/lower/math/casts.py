@@ -29,10 +29,17 @@ def cast(x: Value, dtype: DType) -> Value:
     return x.cast(dtype)
 
 
-def _to_bfloat16(x: Value) -> Value:
+def rounded_result(x: Value, dtype: DType) -> Value:
+    """Like `cast`, for what one instruction made of 16-bit floats. A NaN then has no low bits to carry."""
+    return (
+        _to_bfloat16(x, False) if dtype is BF16 and not x.builder.target.rounds_bfloat16 else cast(x, dtype)
+    )
+
+
+def _to_bfloat16(x: Value, any_nan: bool = True) -> Value:
     bits = unsigned(x)
-    nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
-    return (x.eq(x).select(nearest_even, bits | 0x400000) >> 16).cast(U16).bitcast(BF16)
+    rounded = bits + 0x7FFF + ((bits >> 16) & 1)
+    return ((x.eq(x).select(rounded, bits | 0x400000) if any_nan else rounded) >> 16).cast(U16).bitcast(BF16)
 
 
 def _rounded_to_odd(x: Value) -> Value:
