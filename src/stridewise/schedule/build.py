@@ -23,6 +23,7 @@ from stridewise.ir.graph import Node, reachable
 from stridewise.ir.index import Axis
 from stridewise.ir.kernel import Space
 from stridewise.ir.ops import identity
+from stridewise.schedule.cpu_outline import CpuOutline
 from stridewise.schedule.gpu_outline import GpuOutline
 from stridewise.schedule.launch import Launch
 from stridewise.schedule.operands import Operands, Parameter, Region
@@ -64,7 +65,8 @@ class Assembler:
     def __init__(self, outline: Outline) -> None:
         self.outline = outline
         self.gpu = outline.gpu if isinstance(outline, GpuOutline) else None
-        self.operands = Operands(self._space, self.gpu.has_buffers) if self.gpu else Operands(cpu=outline.cpu)
+        cpu = outline.target if isinstance(outline, CpuOutline) else None
+        self.operands = Operands(self._space, self.gpu.has_buffers) if self.gpu else Operands(permuting=cpu)
         self.task = Task(outline, self.operands)
         self.staging = Staging(self.task)
         self.work = 0  # Beyond that of the nests.
@@ -78,12 +80,6 @@ class Assembler:
     def launch(self) -> Launch:
         outline, operands, task = self.outline, self.operands, self.task
         body = self._body()
-        work = self.work + volume(outline.group.largest.axes) * len(outline.staged)
-        for nest in outline.group.nests:
-            work += volume(nest.axes) * (nest.cost + 1) * max(nest.value.dtype.size // 4, 1)
-        work = (
-            work if self.gpu else sizes.maximum(work, self.traffic)
-        )  # A byte takes about an instruction's time.
         team, block, tasks, scratch = None, None, outline.tasks, task.scratch
         if isinstance(outline, GpuOutline):
             width, count = operands.parameter("width", outline.width), operands.parameter("tasks", tasks)
@@ -93,8 +89,16 @@ class Assembler:
             block, scratch = Block(threads, shared, outline.cluster), 0
         tree = Schedule(tuple(body), tuple(operands.graph.nodes), team)
         report = outline.template, self.loads, self.traffic, outline.bulk_refusals
-        launch = Launch(tree, operands.parameters, tasks, scratch, work, *report, block)
+        launch = Launch(tree, operands.parameters, tasks, scratch, self._total_work(), *report, block)
         return replace(launch, maps=tuple(self.staging.maps), overwrites=outline.group.writes_argument)
+
+    def _total_work(self) -> int:
+        """On a CPU, moving a byte takes about as long as an instruction on one lane."""
+        outline = self.outline
+        work = self.work + volume(outline.group.largest.axes) * len(outline.staged)
+        for nest in outline.group.nests:
+            work += volume(nest.axes) * (nest.cost + 1) * max(nest.value.dtype.size // 4, 1)
+        return work if self.gpu else sizes.maximum(work, self.traffic)
 
     def _body(self) -> list[Statement]:
         outline, staging = self.outline, self.staging
@@ -187,24 +191,28 @@ class Assembler:
         if self.waiting and outline.bulk and any(load.attr in outline.bulk.loads for load in loads):
             ordinary = [translator.get(load) for load in loads if load.attr not in self.handed_over]
             body.insert(0, self.waiting._replace(first=tuple(t for t in ordinary if _is_direct(t))))
+        self._account_for_walks(translator)
+        body += self._prefetches(stage, translator)
+        body += self._stores(translator, results.pop((None, None), []))
+        for (scope, kept), finished in results.items():
+            assert scope
+            self._close(stage, scope, kept, finished)
+        self.handed_over |= self.spilled
+        return self._loops(stage.loops, lane, body)
+
+    def _account_for_walks(self, translator: Translator) -> None:
         for access, walk in translator.walks.items():
             if access.buffer not in self.task.windows:
                 self._note(access, walk)
         gathers = sum(walk in (Walk.STRIDED, Walk.INDEXED) for walk in translator.walks.values())
-        self.work += volume(outline.loops(stage)) * _ONE_AT_A_TIME * (gathers + 2 * (not lane))
-        body += [
-            *self._prefetches(stage, translator),
-            *self._stores(translator, results.pop((None, None), [])),
-        ]
-        for (scope, kept), finished in results.items():
-            assert scope
-            outside = [*outline.loops(stage, scope), *filter(None, [kept])]
-            stores = self._stores(self.task.translator(outside, lane if lane in outside else None), finished)
-            self.closing.setdefault(scope, []).extend(
-                [self.task.loop(kept, kept, stores)] if kept else stores
-            )
-        self.handed_over |= self.spilled
-        return self._loops(stage.loops, lane, body)
+        self.work += volume(translator.loops) * _ONE_AT_A_TIME * (gathers + 2 * (not translator.lane))
+
+    def _close(self, stage: Stage, scope: Axis, kept: Axis | None, results: list[Result]) -> None:
+        """Store the results of folds once their loop is over."""
+        lane = self.outline.lane_of(stage)
+        outside = [*self.outline.loops(stage, scope), *filter(None, [kept])]
+        stores = self._stores(self.task.translator(outside, lane if lane in outside else None), results)
+        self.closing.setdefault(scope, []).extend([self.task.loop(kept, kept, stores)] if kept else stores)
 
     def _fold(self, stage: Stage, nest: Nest, value: Node, scope: Axis) -> Fold:
         assert nest.combiner

@@ -30,19 +30,12 @@ class GpuOutline(Outline):
         self.width, self.cluster, self.slice = 1, 1, 0
         super().__init__(group, escaping)
 
-    @property
-    def repeated(self) -> dict[Node, tuple[Axis, int]]:
-        return {}
-
     def lane_of(self, stage: Stage) -> Axis | None:
         lane = super().lane_of(stage)
         # A team can scan a row together, except in 16-bit floats, whose every step must round in order.
         if not lane and stage.scans and not any(nest.value.dtype.is_half for nest in stage.nests):
             return stage.loops[-1]
         return None if stage.nests[0].kind is Kind.SCATTER and lane in stage.sequential else lane
-
-    def _sums_in_registers(self, lane: Axis) -> bool:
-        return True
 
     def _contiguous_axis(self, load: Node, lane: Axis) -> Axis | None:
         plain = all(nest.kind is not Kind.PARTIAL for nest in self.group.nests)

@@ -50,9 +50,9 @@ class Operands:
         self,
         spaces: Callable[[Buffer], Space] | None = None,
         bounded: bool = False,
-        cpu: Target | None = None,
+        permuting: Target | None = None,
     ) -> None:
-        self.cpu = cpu
+        self.permuting = permuting  # A target that may load a window of memory, and permute it.
         self.spaces = spaces  # Where a buffer lies, on a target whose accesses must know that.
         self.bounded = bounded  # Whether accesses to global memory must know its bounds too.
         self.graph = Graph()

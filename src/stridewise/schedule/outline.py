@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import math
 from collections.abc import Callable, Collection, Iterator
 
 from stridewise.fusion.groups import Group
 from stridewise.fusion.nest import Access, Buffer, Kind, Nest, axes_of, is_masked, volume
-from stridewise.fusion.order import CORE_CACHE
 from stridewise.ir import sizes
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis, Index
 from stridewise.ir.sizes import ceil_div, hint
-from stridewise.schedule import short_rows
 from stridewise.schedule.bulk import Bulk
-from stridewise.schedule.flattening import period_of
 from stridewise.schedule.stages import Stage, assign_stages
 from stridewise.schedule.tiles import (
     FOLDED,
@@ -24,39 +22,31 @@ from stridewise.schedule.tiles import (
     STEPPED,
     SUMMED,
     TRANSPOSED,
-    TRANSPOSED_TILE,
-    choose_tiles,
 )
-from stridewise.schedule.tree import MAX_VECTOR_BYTES, TRANSPOSE_BLOCK, TRANSPOSE_PIECE
-from stridewise.targets import Target
+from stridewise.schedule.tree import TRANSPOSE_BLOCK
 
 _MIN_TRANSPOSED_ROW, _MAX_TRANSPOSED_ROW = 6, 1 << 14
-_NARROW, _TALL = 32, 32
-_UNSHARED_STRIP = 2048
-_SCANS_TOGETHER, _MAX_SCANS_COST = 4, 60
-_WORK_PER_SHARE = 16  # A task covers this many times the elements that it leaves for a later kernel.
 
 KeptRows = dict[Access, list[Axis]]
 """Values, each with the inner axes that it spans."""
 Tiles = dict[Axis, int]
 
 
-class Outline:
+class Outline(abc.ABC):
     """`lane` is the outer axis that vectors run along, if any. The `staged` loads, each given with its
     lane, are contiguous along the outer axis `transposed`, and are read through a transposed tile.
     `carried` rows wait in scratch between stages. Each `short` axis, given with its rounded length, is
-    unrolled for the `cpu`."""
+    unrolled."""
 
-    def __init__(self, group: Group, escaping: Collection[Buffer], cpu: Target | None = None) -> None:
-        self.cpu = cpu
+    def __init__(self, group: Group, escaping: Collection[Buffer]) -> None:
         self.group, self.stages, largest = group, assign_stages(group), group.largest
         self.outer = [axis for axis in largest.axes if axis in group.outer]
         self.lane = self._outer_lane()
         self.transposed, self.staged = self._choose_transposed()
-        self.short = self._short_axes(cpu) if cpu else {}
+        self.short = self._short_axes()
         if self.transposed:
             self.outer.sort(key=lambda axis: (axis is self.lane, axis is self.transposed))
-        elif self._is_column_sum():
+        elif self.lane and self._is_column_sum() and self._sums_down_columns(self.lane):
             self.outer.sort(key=lambda axis: axis in largest.folded)
         self._escaping = escaping
         self.through_memory: set[Buffer] = set()  # Temporaries that neither escape nor fit on chip.
@@ -96,43 +86,24 @@ class Outline:
     def row_length(self, kept: list[Axis]) -> int:
         return volume(kept)
 
-    def _short_axes(self, cpu: Target) -> Tiles:
-        short = {}
-        for axis in filter(None, map(self.lane_of, self.stages)):
-            steps = short_rows.steps_along(self.group, axis, cpu)
-            walks_apart = steps > 1 and axis is self.lane and self.has_inner  # Each down its own columns.
-            if steps and not walks_apart and self._is_whole(axis):
-                short[axis] = short_rows.rounded_length(axis, cpu)
-        return short
+    def _short_axes(self) -> Tiles:
+        return {}
 
-    def _is_whole(self, axis: Axis) -> bool:
-        """Whether every task covers all of a short axis."""
-        return not (self.transposed and axis is self.lane) or axis.extent <= TRANSPOSED_TILE
+    @property
+    def rows_together(self) -> int:
+        """How many to interleave, so that each hides the latencies of the others."""
+        return 1
+
+    @property
+    def repeated(self) -> dict[Node, tuple[Axis, int]]:
+        """The loads that go round one short row as the lanes advance, each with its lane and that length."""
+        return {}
 
     @property
     def rows_stay_in_registers(self) -> bool:
         passes = [stage for stage in self.stages if stage.inner]
         alike = len({(*stage.loops, self.lane_of(stage)) for stage in passes}) == 1
         return alike and passes[0].loops == [self.lane_of(passes[0])] and passes[0].loops[0] in self.short
-
-    @functools.cached_property
-    def rows_together(self) -> int:
-        """How many to interleave, so that each hides the latencies of the others."""
-        group = self.group
-        # The last row may be repeated.
-        accumulates = any(nest.kind in (Kind.PARTIAL, Kind.SCATTER) for nest in group.nests)
-        if self.lane or not self.outer or not self.cpu or accumulates or group.writes_argument:
-            return 1
-        if self.rows_stay_in_registers:
-            (row,) = self.short
-            return short_rows.rows_together(group, row, self.cpu)
-        is_serial = any(stage.scans and not stage.fastest for stage in self.stages)
-        is_cheap = sum(nest.cost for nest in group.nests) <= _MAX_SCANS_COST
-        return (
-            _SCANS_TOGETHER
-            if is_serial and is_cheap and hint(self.outer[-1].extent) >= 2 * _SCANS_TOGETHER
-            else 1
-        )
 
     def _computed_rows(self) -> KeptRows:
         """The rows that one stage computes for a later one."""
@@ -157,12 +128,6 @@ class Outline:
         loads = {(load.attr.buffer, load.attr.address) for load in self.group.loads}
         row = self.outer[-2]
         return any(row in at.terms and (buffer, at + at.terms[row]) in loads for buffer, at in loads)
-
-    @property
-    def repeated(self) -> dict[Node, tuple[Axis, int]]:
-        """The loads that go round one short row as the lanes advance, each with its lane and that length."""
-        lane = self.lane
-        return {load: (lane, n) for load in self.group.inputs if lane and (n := period_of(load, lane))}
 
     @property
     def tasks(self) -> int:
@@ -209,37 +174,16 @@ class Outline:
         return [axis for axis in self.loops(stage, self.fold_scope(stage, nest)) if axis in nest.folded]
 
     def _is_column_sum(self) -> bool:
-        lane = self.lane
-        sums = all(nest.kind is Kind.PARTIAL and lane not in nest.folded for nest in self.group.nests)
-        if not sums or lane is None or self.stages[0].inner:
-            return False
-        return self._sums_in_registers(lane) and not (
-            lane in self.short and self.outer[-2] in self.group.largest.folded
-        )
+        sums = all(nest.kind is Kind.PARTIAL and self.lane not in nest.folded for nest in self.group.nests)
+        return sums and not self.stages[0].inner
 
-    def _sums_in_registers(self, lane: Axis) -> bool:
-        """Few columns are: in memory, each masked store would stall the next load."""
-        return bool(hint(lane.extent) <= _NARROW)
+    def _sums_down_columns(self, lane: Axis) -> bool:
+        """Whether the loops that fold go inside the vector loop, so that the totals stay in registers."""
+        return True
 
+    @abc.abstractmethod
     def _tile(self) -> tuple[Tiles, Tiles]:
         """For each outer axis, a task's extent and the number of tasks."""
-        inner_size = volume(axis for axis in self.group.largest.axes if axis not in self.group.outer)
-        lanes = (
-            self._strip_bytes() // self.group.largest.widest
-            if hint(inner_size) >= _TALL
-            else MAX_VECTOR_BYTES
-        )
-        shared = max((nest.size for nest in self.group.nests if nest.kind is Kind.PARTIAL), default=1)
-        least_rows = ceil_div(_WORK_PER_SHARE * shared, self.group.largest.size)
-        return self._tiles_from(
-            choose_tiles, inner_size, lanes if self.lane else self.rows_together, least_rows
-        )
-
-    def _strip_bytes(self) -> int:
-        """The least width of a task that walks down columns. Cores that store to neighbouring strips take
-        each other's lines, which costs more than it gains while one core's cache would hold everything."""
-        stores = any(stage.inner and self.stores_to_memory(stage) for stage in self.stages)
-        return _UNSHARED_STRIP if stores and hint(self.traffic) < CORE_CACHE else MAX_VECTOR_BYTES
 
     def _tiles_from(self, choose: Callable[..., tuple[int, ...]], *extra: int) -> tuple[Tiles, Tiles]:
         outer = self.outer
@@ -274,9 +218,11 @@ class Outline:
         if too_long or is_masked(load) or self.group.stores(load.attr.buffer):
             return None
         axis = next((axis for axis in self.outer if strides.get(axis) == size), None)
-        least = TRANSPOSE_PIECE // size if self.cpu else TRANSPOSE_BLOCK
-        fills_block = axis and axis.extent >= least and hint(lane.extent) >= _MIN_TRANSPOSED_ROW
-        return axis if fills_block else None
+        fills_block = axis and axis.extent >= self._least_transposed(size)
+        return axis if fills_block and hint(lane.extent) >= _MIN_TRANSPOSED_ROW else None
+
+    def _least_transposed(self, size: int) -> int:
+        return TRANSPOSE_BLOCK
 
 
 def with_counts(tiles: Tiles) -> tuple[Tiles, Tiles]:

@@ -17,9 +17,10 @@ from stridewise.ir.sizes import is_static, round_up
 from stridewise.schedule import tree
 from stridewise.schedule.blocking import STREAM_COST, Method, choose_method, choose_tiles
 from stridewise.schedule.build import Assembler
+from stridewise.schedule.cpu_outline import CpuOutline
 from stridewise.schedule.factors import Factors, ProductGroup, find_products
 from stridewise.schedule.launch import Launch
-from stridewise.schedule.outline import Outline, Tiles, with_counts
+from stridewise.schedule.outline import Tiles, with_counts
 from stridewise.schedule.tree import LINE, MAX_VECTOR_BYTES, TRANSPOSE_BLOCK, Statement, Walk
 from stridewise.targets import Target
 
@@ -33,12 +34,12 @@ def assemble_products(
     return _EpilogueAssembler(found, found.column, escaping, target).launch()
 
 
-class TiledOutline(Outline):
+class TiledOutline(CpuOutline):
     """Its tiles are chosen for a product."""
 
-    def __init__(self, group: Group, escaping: Collection[Buffer], tiles: Tiles, cpu: Target) -> None:
+    def __init__(self, group: Group, escaping: Collection[Buffer], tiles: Tiles, target: Target) -> None:
         self._tiles = tiles
-        super().__init__(group, escaping, cpu)
+        super().__init__(group, escaping, target)
 
     @property
     def template(self) -> str:

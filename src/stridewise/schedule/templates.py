@@ -10,10 +10,10 @@ from stridewise.fusion.nest import Buffer, Terms
 from stridewise.schedule.build import Assembler
 from stridewise.schedule.canonical import canonicalise
 from stridewise.schedule.chain import assemble_chain
+from stridewise.schedule.cpu_outline import CpuOutline
 from stridewise.schedule.gpu_outline import GpuOutline
 from stridewise.schedule.launch import Launch
 from stridewise.schedule.matmul.build import assemble_matmul
-from stridewise.schedule.outline import Outline
 from stridewise.schedule.product import assemble_products
 from stridewise.targets import Target
 
@@ -28,7 +28,7 @@ def schedule(terms: Terms, group: Group, escaping: Collection[Buffer], target: T
         return (
             assemble_products(terms, group, escaping, target)
             or assemble_chain(terms, group, escaping, target)
-            or Assembler(Outline(group, escaping, target)).launch()
+            or Assembler(CpuOutline(group, escaping, target)).launch()
         )
     if launch := assemble_matmul(terms, group, escaping, gpu, tma != "never"):
         return launch

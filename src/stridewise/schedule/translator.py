@@ -72,11 +72,7 @@ class Translator:
             elif term.op in ("index", "inside"):
                 done[term] = self._index(term.attr, term.op == "inside")
             elif term.op == "cast" and done.get(term.args[0], term).op == "ramp" and _counts_in_32_bits(term):
-                ramp = done[term.args[0]]
-                narrow = (operands.term("cast", arg, dtype=I32) for arg in ramp.args)
-                done[term] = operands.term(
-                    "cast", operands.term("ramp", *narrow, dtype=I32, attr=ramp.attr), dtype=term.dtype
-                )
+                done[term] = operands.term("cast", self._narrowed(done[term.args[0]]), dtype=term.dtype)
             else:
                 *args, last = term.args
                 if term.op in _BY_LITERAL and last.op == "constant":
@@ -97,12 +93,9 @@ class Translator:
         return self.load(source, self.get(term.args[0]))
 
     def load(self, access: Access, mask: Node) -> Node:
-        if (
-            mask is self.operands.true
-            and self._is_indexed(access.address)
-            and (load := self._permuted(access))
-        ):
-            return load
+        would_gather = mask is self.operands.true and self._is_indexed(access.address)
+        if would_gather and (permuted := self._permuted(access)):
+            return permuted
         site, member = self.site(access, mask)
         if site.attr.run == 1:
             return site
@@ -110,18 +103,16 @@ class Translator:
 
     def _permuted(self, access: Access) -> Node | None:
         operands, address, lane = self.operands, access.address, self.lane
-        if not operands.cpu or not lane:
+        if not operands.permuting or not lane:
             return None
         site = Site(Walk.PERMUTED, operands.number(lane), access.swapped)
-        if rows := rows_of(access, lane, operands.cpu):
+        if rows := rows_of(access, lane, operands.permuting):
             lowest = address.substitute({lane: Index.of(0)}) - rows.lead * access.dtype.size
             extent = (lane.extent // rows.length - 1) * rows.pitch + abs(rows.step) * (rows.length - 1) + 1
             base = operands.add(*self.pointer(access._replace(address=lowest)))
-            site, args = (
-                site._replace(rows=rows),
-                (base, operands.counter(lane), operands.parameter((lane, rows), extent)),
-            )
-        elif lane not in address.terms and (span := table_of(access, operands.cpu)):
+            site = site._replace(rows=rows)
+            args = base, operands.counter(lane), operands.parameter((lane, rows), extent)
+        elif lane not in address.terms and (span := table_of(access, operands.permuting)):
             site = site._replace(walk=Walk.TABULATED, used=span)
             args = *self.pointer(access, per_lane=True), operands.integer(0)
         else:
@@ -225,6 +216,10 @@ class Translator:
         step = self._factor(self.lane, stride, 1)
         op, dtype = ("inside", BOOL) if test else ("ramp", I64)
         return operands.term(op, start, step, dtype=dtype, attr=operands.number(self.lane))
+
+    def _narrowed(self, ramp: Node) -> Node:
+        start, step = (self.operands.term("cast", arg, dtype=I32) for arg in ramp.args)
+        return self.operands.term("ramp", start, step, dtype=I32, attr=ramp.attr)
 
     def _sum(self, total: Node, parts: Mapping[Atom, int], unit: int, per_lane: bool) -> Node:
         """Outer loops are added first, so that partial sums hoist."""
