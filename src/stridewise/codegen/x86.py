@@ -130,6 +130,5 @@ class X86Instructions(Instructions):
 
 
 def _packed(value: Value) -> str:
-    return ({4: "ps", 8: "pd"} if value.dtype.is_float else {1: "qi", 2: "hi", 4: "d", 8: "q"})[
-        value.dtype.size
-    ]
+    names = {4: "ps", 8: "pd"} if value.dtype.is_float else {1: "qi", 2: "hi", 4: "d", 8: "q"}
+    return names[value.dtype.size]

@@ -77,8 +77,7 @@ def should_split(axes: Sequence[Axis], folded: Collection[Axis], cached: int) ->
         return True
     if looped[-1] in folded:
         return length > (MAX_ROW if estimate(kept) >= 4 else _MAX_LONE_ROW)
-    if is_static(size := volume(axes)) and size <= (
-        cached if estimate(kept) >= _TWO_STRIPS else cached // 16
-    ):
+    size, limit = volume(axes), cached if estimate(kept) >= _TWO_STRIPS else cached // 16
+    if is_static(size) and size <= limit:
         return False
     return length > (_MAX_STRIP if looped[0] in folded else _MAX_BATCHED_STRIP)

@@ -55,10 +55,8 @@ class Accumulator:
 
     def scan(self, value: Value) -> Value:
         """The running fold at each lane, for a combiner that is exact in any order."""
-        lanes, nothing = (
-            value.lanes,
-            self.builder.value(identity(self.combiner, self.dtype), self.dtype, value.lanes),
-        )
+        lanes = value.lanes
+        nothing = self.builder.value(identity(self.combiner, self.dtype), self.dtype, lanes)
         for distance in (1 << k for k in range(lanes.bit_length() - 1)):
             earlier = nothing.shuffle(range(lanes - distance, 2 * lanes - distance), value)
             value = math.apply(self.combiner, value, earlier)

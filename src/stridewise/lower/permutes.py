@@ -16,9 +16,8 @@ def load_rows(dtype: DType, rows: Rows, base: Value, first: Value, lanes: int, e
         return join([load_rows(dtype, rows, base, first + k, width, extent) for k in range(0, lanes, width)])
     places, unsigned = rows.places(lanes), UNSIGNED[dtype.size]
     row = (first.bitcast(U64) // rows.length).bitcast(I64)
-    picks = builder.load(
-        unsigned, builder.table(places, unsigned), (first - row * rows.length) * dtype.size, lanes
-    )
+    column = first - row * rows.length
+    picks = builder.load(unsigned, builder.table(places, unsigned), column * dtype.size, lanes)
     start, starts = base + row * (rows.pitch * dtype.size), range(0, max(places) + 1, width)
     left, window = extent - row * rows.pitch, [Variable(builder.value(0, dtype, width)) for _ in starts]
     with builder.when(left >= starts[-1] + width):

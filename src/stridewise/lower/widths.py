@@ -31,9 +31,7 @@ def step_cost(terms: Collection[Node]) -> int:
 def lanes_of(terms: Collection[Node], target: Target) -> int:
     """Those of one register of the widest type. A few 64-bit terms take two each, rather than halve all."""
     widest = widest_of(terms)
-    wide = [
-        term for term in terms if term.dtype.size == 8 or (term.op == "load" and term.attr.walk in _BY_LANE)
-    ]
+    wide = [t for t in terms if t.dtype.size == 8 or (t.op == "load" and t.attr.walk in _BY_LANE)]
     return target.vector_bytes // (4 if widest == 8 and 8 * step_cost(wide) < step_cost(terms) else widest)
 
 

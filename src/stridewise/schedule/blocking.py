@@ -70,10 +70,8 @@ def choose_method(factors: Factors, row: Axis | None, column: Axis, dtype: DType
 def prefers_dots(rows: int, depth: int, weights: DType, sums: DType, target: Target) -> bool:
     """Whether to take dot products with weights that are contiguous along the depth. Those that must be
     widened can't be transposed instead."""
-    rows, is_long = (
-        _likely(rows, _LIKELY_ROWS),
-        _likely(depth) * sums.size >= _MIN_DOT_VECTORS * target.vector_bytes,
-    )
+    rows = _likely(rows, _LIKELY_ROWS)
+    is_long = _likely(depth) * sums.size >= _MIN_DOT_VECTORS * target.vector_bytes
     return rows <= 4 or (is_long and (rows <= _DOT_ROWS or weights is not sums))
 
 

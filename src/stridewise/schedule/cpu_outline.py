@@ -77,10 +77,8 @@ class CpuOutline(Outline):
         inner_size = volume(axis for axis in largest.axes if axis not in self.group.outer)
         lanes = self._strip_bytes() // largest.widest if hint(inner_size) >= _TALL else MAX_VECTOR_BYTES
         shared = max((nest.size for nest in self.group.nests if nest.kind is Kind.PARTIAL), default=1)
-        step, least_rows = (
-            lanes if self.lane else self.rows_together,
-            ceil_div(_WORK_PER_SHARE * shared, largest.size),
-        )
+        step = lanes if self.lane else self.rows_together
+        least_rows = ceil_div(_WORK_PER_SHARE * shared, largest.size)
         return self._tiles_from(choose_tiles, inner_size, step, least_rows)
 
     def _strip_bytes(self) -> int:

@@ -44,11 +44,9 @@ class Flattening:
         if len(rows) < 2 or not is_static(rows[1].extent) or rows[1].extent > _MAX_FLATTENED_ROW:
             return None
         in_order = any(nest.kind is Kind.SCATTER or rows[1] in nest.scanned for nest in group.nests)
-        return (
-            None
-            if in_order or not act_as_one(group, [], *rows)
-            else Flattening(group, rows[0], rows[1], target)
-        )
+        if in_order or not act_as_one(group, [], *rows):
+            return None
+        return Flattening(group, rows[0], rows[1], target)
 
     def _is_cheap(self, term: Node) -> bool:
         if not _is_unmasked_load(term) or not term.attr.address.is_affine:

@@ -44,10 +44,8 @@ class Stage:
         first = self.nests[0]
         axes = [axis for axis in first.axes if axis in self.inner]
         clashes = first.kind is Kind.SCATTER and (first.combiner or not _moves_along(first, axes[-1:]))
-        rounds = self.scans and any(
-            n.value.dtype.is_float and n.combiner in ("add", "mul") for n in self.nests
-        )
-        in_order = rounds or clashes
+        rounds = any(n.value.dtype.is_float and n.combiner in ("add", "mul") for n in self.nests)
+        in_order = (self.scans and rounds) or clashes
         return None if not axes or (in_order and axes[-1] in self.sequential) else axes[-1]
 
 

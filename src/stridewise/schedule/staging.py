@@ -54,9 +54,8 @@ class Staging:
             pitch = tile_pitch(size)
         lead = TRANSPOSE_BLOCK * pitch + margin
         buffer = task.reserve(outline.tiles[row] * pitch, task.origins([row, lane]), load, lead)
-        self.incoming[load.attr] = staged = load.attr._replace(
-            buffer=buffer, address=Index({row: pitch, lane: size})
-        )
+        staged = load.attr._replace(buffer=buffer, address=Index({row: pitch, lane: size}))
+        self.incoming[load.attr] = staged
         memory = task.translator([], None).memory
         sides = (memory(side, tree.Walk.STRIDED) for side in (load.attr, staged))
         element, extents = tree.Element(SIGNED[size], *sides), (task.length(row), task.length(lane))

@@ -86,9 +86,8 @@ class Task:
         buffer = self.reserve(size * together, origins, node)
         if together > 1:  # Each of the interleaved rows has its own.
             operands, window = self.operands, self.windows[buffer]
-            slot = operands.term(
-                "and", operands.counter(self.outline.outer[-1]), operands.integer(together - 1)
-            )
+            row = operands.counter(self.outline.outer[-1])
+            slot = operands.term("and", row, operands.integer(together - 1))
             offset = operands.mul(slot, operands.parameter((buffer, "slot"), size))
             self.windows[buffer] = window._replace(base=operands.add(window.base, offset))
         strides: dict[Atom, int] = dict(zip(kept, dense_strides([a.extent for a in kept], unit), strict=True))

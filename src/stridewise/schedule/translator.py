@@ -45,10 +45,8 @@ class Translator:
                 families.setdefault((aligned, run), []).append(access)
         self._runs = {}
         for (aligned, run), family in families.items():
-            size, pending = (
-                aligned.dtype.size,
-                sorted(set(family), key=lambda access: access.address.constant),
-            )
+            size = aligned.dtype.size
+            pending = sorted(set(family), key=lambda access: access.address.constant)
             while pending:
                 first = pending[0].address.constant
                 members = [access for access in pending if access.address.constant < first + run * size]

@@ -31,9 +31,8 @@ def cast(x: Value, dtype: DType) -> Value:
 
 def rounded_result(x: Value, dtype: DType) -> Value:
     """Like `cast`, for what one instruction made of 16-bit floats. A NaN then has no low bits to carry."""
-    return (
-        _to_bfloat16(x, False) if dtype is BF16 and not x.builder.target.rounds_bfloat16 else cast(x, dtype)
-    )
+    is_by_hand = dtype is BF16 and not x.builder.target.rounds_bfloat16
+    return _to_bfloat16(x, any_nan=False) if is_by_hand else cast(x, dtype)
 
 
 def _to_bfloat16(x: Value, any_nan: bool = True) -> Value:
