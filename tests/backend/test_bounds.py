@@ -115,3 +115,14 @@ def test_offsets_past_two_gigabytes():
     rows = np.array([19, 0, 17] * 7)
     expected = function(far.copy(), rows)
     assert_equal(sw.jit(function, strict=True)(far, rows), expected)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
+def test_masked_loads_of_interleaved_elements_stay_inside(dtype):
+    def shifted(points, line):
+        return np.roll(points[:, 1:], 1, 0) + 1, np.pad(line[::2], 3) + 1, np.roll(line[::3], -2) + 1
+
+    compiled, values = sw.jit(shifted, strict=True), np.arange(4 * 70).astype(dtype)
+    for at_end in (False, True):
+        args = fenced(values.reshape(70, 4), at_end), fenced(values[:277], at_end)
+        assert_equal(compiled(*args), shifted(*args), exact=True)

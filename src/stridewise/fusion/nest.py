@@ -123,6 +123,10 @@ def is_masked(load: Node) -> bool:
     return load.args[0].op != "constant"
 
 
+def mask_of(load: Node) -> Node | None:
+    return load.args[0] if is_masked(load) else None
+
+
 def stride_of(load: Node, axis: Axis | None) -> int:
     stride: int = load.attr.address.terms.get(axis, 0)
     return stride

@@ -80,7 +80,9 @@ def _may_start_early(place: Place, mask: Value | None) -> bool:
 def load(place: Place, mask: Value | None) -> list[Value]:
     """A vector for each member of the site's run."""
     site, lanes, dtype = place.site, place.span.lanes, place.stored_as
-    if site.walk is Walk.INTERLEAVED:
+    if site.walk is Walk.INTERLEAVED and mask is not None:
+        vectors = deinterleave(_masked_pieces(place, mask.splat(lanes)))
+    elif site.walk is Walk.INTERLEAVED:
         vectors = deinterleave([_load_piece(place, *piece) for piece in place.pieces([True] * site.run)])
     elif site.rows:
         vectors = [permutes.load_rows(dtype, site.rows, place.base, place.offset, lanes, place.step)]
@@ -106,6 +108,17 @@ def _load_piece(place: Place, offset: Value, mask: Value | None) -> Value:
         return masks.load(place.stored_as, place.base, offset, lanes, mask, place.memory)
     early = offset.builder.load(place.stored_as, place.base, offset - spare * place.dtype.size, lanes)
     return early.shuffle([*range(spare, lanes), *[-1] * spare])
+
+
+def _masked_pieces(place: Place, mask: Value) -> list[Value]:
+    """Of an interleaved load, in which each lane's mask covers the members that are used."""
+    lanes, run, loaded = place.span.lanes, place.site.run, []
+    for number, (offset, touched) in enumerate(place.pieces([k < place.site.used for k in range(run)])):
+        spread = mask.shuffle([k // run for k in range(number * lanes, (number + 1) * lanes)])
+        loaded.append(
+            masks.load(place.stored_as, place.base, offset, lanes, _both(spread, touched), place.memory)
+        )
+    return loaded
 
 
 def store(place: Place, members: Sequence[Value | None], stream: bool = False) -> None:

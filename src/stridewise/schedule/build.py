@@ -17,7 +17,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-from stridewise.fusion.nest import Access, Buffer, Kind, Nest, is_masked, stride_of, volume
+from stridewise.fusion.nest import Access, Buffer, Kind, Nest, is_masked, mask_of, stride_of, volume
 from stridewise.ir import sizes
 from stridewise.ir.graph import Node, reachable
 from stridewise.ir.index import Axis
@@ -168,7 +168,8 @@ class Assembler:
         translator.redirected = self.handed_over
         loads = stage.loads
         whole = [load for load in loads if not is_masked(load)]  # Only these can stand in for others.
-        translator.find_runs(load.attr for load in whole if load.attr not in self.handed_over)
+        separable = loads if self.operands.permuting and self.operands.permuting.cheap_masks else whole
+        translator.find_runs((x.attr, mask_of(x)) for x in separable if x.attr not in self.handed_over)
         body: list[Statement] = []
         # By the loop that they follow, and the lanes that they have kept through it.
         results: dict[tuple[Axis | None, Axis | None], list[Result]] = defaultdict(list)
@@ -251,10 +252,10 @@ class Assembler:
 
     def _stores(self, translator: Translator, results: list[Result]) -> list[Statement]:
         results = [r._replace(access=self.staging.outgoing.get(r.access, r.access)) for r in results]
-        translator.find_runs(access for access, _, combiner in results if not combiner)
+        translator.find_runs((access, None) for access, _, combiner in results if not combiner)
         stores: dict[Node, Store] = {}
         for access, value, combiner in results:
-            site, member = translator.site(access, self.operands.true)
+            site, member = translator.site(access)
             values: list[Node | None] = [*stores[site].values] if site in stores else [None] * site.attr.run
             values[member] = value
             dense = site.attr.walk in (Walk.FORWARD, Walk.INTERLEAVED) and all(values)

@@ -22,7 +22,7 @@ from stridewise.targets import Target
 
 _SHORT_ROW = 32  # Rows up to this long merge even if that takes a mask for each lane.
 _MINOR = 64  # A nest this many times smaller than another takes no time beside it.
-_MIN_MASKED_ROW = 5
+_MIN_MASKED_ROW = 4
 _GATHER_COST, _STORE_COST, _MAX_UNROLLED_COST = 30, 32, 1600  # In compile time.
 
 

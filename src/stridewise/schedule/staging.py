@@ -72,8 +72,8 @@ class Staging:
         buffer = task.reserve(place.extent * size, {}, load)
         source = Access(load.attr.buffer, load.attr.address.substitute({lane: Index.of(place)}), SIGNED[size])
         translator = task.translator([place], place)
-        value = translator.load(source, operands.true)
-        site, _ = translator.site(Access(buffer, Index({place: size}), SIGNED[size]), operands.true)
+        value = translator.load(source)
+        site, _ = translator.site(Access(buffer, Index({place: size}), SIGNED[size]))
         # A step reads from the start of the turn that its first lane is in.
         turn = operands.mul(operands.quotient(operands.counter(lane), length), length)
         task.windows[buffer] = Window(task.windows[buffer].base, {lane: turn})

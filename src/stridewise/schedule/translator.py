@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import cast
 
-from stridewise.fusion.nest import Access, Buffer, axes_of, lookup_axes
+from stridewise.fusion.nest import Access, Buffer, axes_of, lookup_axes, mask_of
 from stridewise.ir.dtypes import BOOL, I32, I64
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Atom, Axis, Index, Lookup, Quotient
@@ -21,6 +21,10 @@ _NEAR = 4  # Elements. Addresses this close share a pointer.
 _BY_LITERAL = frozenset({"floordiv", "mod", "fmod", "shl", "shr", "pow"})  # Far cheaper with a known operand.
 
 
+Masked = tuple[Access, Node | None]
+"""An access, and the nest's term that masks it, if one does."""
+
+
 class Translator:
     """Translates the terms of one stage, whose loops are `loops`, outermost first."""
 
@@ -31,20 +35,20 @@ class Translator:
         self.done: dict[Node, Node] = {}
         self.redirected: dict[Access, Node | Access] = {}  # What to use in place of a load.
         self.walks: dict[Access, Walk] = {}
-        self._runs: dict[Access, tuple[Access, int]] = {}  # The first of its run, and how many are used.
+        self._runs: dict[Masked, tuple[Access, int]] = {}  # The first of its run, and how many are used.
 
-    def find_runs(self, accesses: Iterable[Access]) -> None:
-        """Find the accesses, all loads or all stores, whose lanes interleave. None may be masked, since
-        each touches all that lies between the first and the last of its run."""
-        families: dict[tuple[Access, int], list[Access]] = {}
-        for access in accesses:
+    def find_runs(self, accesses: Iterable[Masked]) -> None:
+        """Find the accesses, all loads or all stores, whose lanes interleave. Those of a run have one mask,
+        since each touches all that lies between the first and the last."""
+        families: dict[tuple[Access, int, Node | None], list[Access]] = {}
+        for access, mask in accesses:
             address, size, stride = access.address, access.dtype.size, self._stride(access.address)
             run, left = divmod(stride, size) if is_static((stride, address.constant)) else (0, 0)
             if 1 < run <= MAX_RUN and not left and not self._is_indexed(address):
                 aligned = access._replace(address=Index(address.terms, address.constant % size))
-                families.setdefault((aligned, run), []).append(access)
+                families.setdefault((aligned, run, mask), []).append(access)
         self._runs = {}
-        for (aligned, run), family in families.items():
+        for (aligned, run, mask), family in families.items():
             size = aligned.dtype.size
             pending = sorted(set(family), key=lambda access: access.address.constant)
             while pending:
@@ -52,7 +56,7 @@ class Translator:
                 members = [access for access in pending if access.address.constant < first + run * size]
                 if run <= _MAX_SPARSE_RUN or 2 * len(members) >= run:
                     used = (members[-1].address.constant - first) // size + 1
-                    self._runs |= dict.fromkeys(members, (pending[0], used))
+                    self._runs |= {(member, mask): (pending[0], used) for member in members}
                 pending = pending[len(members) :]
 
     def translate(self, terms: Iterable[Node]) -> None:
@@ -88,11 +92,10 @@ class Translator:
         source = self.redirected.get(term.attr, term.attr)
         if isinstance(source, Node):
             return source
-        return self.load(source, self.get(term.args[0]))
+        return self.load(source, mask_of(term))
 
-    def load(self, access: Access, mask: Node) -> Node:
-        would_gather = mask is self.operands.true and self._is_indexed(access.address)
-        if would_gather and (permuted := self._permuted(access)):
+    def load(self, access: Access, mask: Node | None = None) -> Node:
+        if not mask and self._is_indexed(access.address) and (permuted := self._permuted(access)):
             return permuted
         site, member = self.site(access, mask)
         if site.attr.run == 1:
@@ -118,7 +121,7 @@ class Translator:
         self.walks[access] = site.walk
         return operands.term("load", operands.true, *args, dtype=access.dtype, attr=site)
 
-    def site(self, access: Access, mask: Node) -> tuple[Node, int]:
+    def site(self, access: Access, mask: Node | None = None) -> tuple[Node, int]:
         """The load term for an access, and which member of each lane's run the access is."""
         operands, address, dtype = self.operands, access.address, access.dtype
         stride = self._stride(address)
@@ -126,8 +129,8 @@ class Translator:
         step = operands.integer(0)
         if self._is_indexed(address):
             walk = Walk.INDEXED
-        elif access in self._runs and mask is operands.true:
-            walk, (first, used) = Walk.INTERLEAVED, self._runs[access]
+        elif (access, mask) in self._runs:
+            walk, (first, used) = Walk.INTERLEAVED, self._runs[access, mask]
         else:
             simple = {0: Walk.FIXED, dtype.size: Walk.FORWARD, -dtype.size: Walk.BACKWARD}
             walk = simple.get(stride, Walk.STRIDED)
@@ -139,7 +142,8 @@ class Translator:
         site = Site(walk, lane, access.swapped, run, used, self.memory(first, walk))
         base, offset = self.pointer(first, walk is Walk.INDEXED)
         member = (address.constant - first.address.constant) // dtype.size
-        return operands.term("load", mask, base, offset, step, dtype=dtype, attr=site), member
+        live = self.get(mask) if mask else operands.true
+        return operands.term("load", live, base, offset, step, dtype=dtype, attr=site), member
 
     def memory(self, access: Access, walk: Walk) -> Memory:
         if not self.operands.spaces:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from stridewise.fusion.groups import Group
-from stridewise.fusion.nest import Access, Buffer, Terms, axes_of, stride_of, volume
+from stridewise.fusion.nest import Buffer, Terms, axes_of, stride_of, volume
 from stridewise.ir.dtypes import F32
 from stridewise.ir.graph import Node
 from stridewise.ir.index import Axis
@@ -20,7 +20,7 @@ from stridewise.schedule.matmul.tree import Copying, Matmul, MatmulSchedule, Mat
 from stridewise.schedule.operands import Parameter
 from stridewise.schedule.task import Task
 from stridewise.schedule.teams import Block
-from stridewise.schedule.translator import Translator
+from stridewise.schedule.translator import Masked, Translator
 from stridewise.schedule.tree import Statement, Walk
 from stridewise.targets import Gpu
 from stridewise.targets.fragments import COLUMN, DEPTH, ELEMENT, PIECE, ROW, WARPGROUP, Tile
@@ -47,7 +47,7 @@ def assemble_matmul(
 
 
 class _Translator(Translator):
-    def find_runs(self, accesses: Iterable[Access]) -> None:
+    def find_runs(self, accesses: Iterable[Masked]) -> None:
         """None: an interleaved access takes no mask, and a tile's ragged edge needs one."""
 
 
