@@ -370,3 +370,26 @@ def test_a_subclass_made_inside_an_inference_graph_comes_out_whole():
 
 def test_ldexp_lies_as_eagers_two_steps_leave_it():
     assert_same(torch.ldexp, torch.randn(5, 1, 10).permute(2, 1, 0), torch.randn(5, 10, 1).permute(2, 1, 0))
+
+
+@pytest.mark.parametrize("wrap", [compiled, sw.jit])
+def test_a_write_through_an_expansion_that_repeats_nothing_is_exact(wrap):
+    def clear(x, flags):
+        x.expand(1, 4).relu_()
+        torch.broadcast_to(flags, (4,)).logical_not_()
+        return x.expand_as(flags) * 2
+
+    x, flags = torch.tensor([-INF, -1e9, 0.1, INF]), torch.tensor([True, False] * 2)
+    assert_close(wrap(clear)(x, flags), torch.tensor([0, 0, 0.2, INF]), exact=True)
+    assert flags.tolist() == [False, True] * 2
+
+
+@pytest.mark.parametrize("wrap", [lambda f: compiled(f, strict=False), sw.jit])
+def test_a_write_through_a_row_of_an_expansion_runs_eagerly(wrap):
+    def clear(x):
+        y = x * 1
+        y.expand(3, 4)[0].relu_()
+        return y
+
+    with pytest.warns(sw.FallbackWarning, match="expansion"):
+        assert wrap(clear)(torch.tensor([-INF, -1e9, 0.25, INF])).tolist() == [0, 0, 0.25, INF]

@@ -25,10 +25,11 @@ from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
 from torch._subclasses import FakeTensor
 
+from stridewise.errors import Untraceable
 from stridewise.explanation.text import LOG
 from stridewise.frontend import torch as frontend
 from stridewise.options import Options
-from stridewise.pytorch import aliasing, eager, gradients
+from stridewise.pytorch import aliasing, eager, expansions, gradients
 from stridewise.pytorch.compiled import CompiledGraph, donating_nothing
 from stridewise.pytorch.subject import Subject
 from stridewise.runtime import disk
@@ -64,10 +65,13 @@ def backend(
     if problem := eager.obstacle(module):
         return eager.uncompiled(module, problem, parsed)
 
+    expansions.simplify(module)
     unwrapped: list[CachedGraph] = []
 
     def compiler(is_backward: bool) -> SerializableAOTDispatchCompiler:
         def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> CachedGraph:
+            if not is_backward:
+                expansions.refuse_writes(graph)
             compiled = CachedGraph(graph, parsed)
             compiled.subject, compiled.is_backward = subject, is_backward
             compiled.listing.guarded = not is_backward  # Hooks on saved tensors may change their strides.
@@ -89,6 +93,8 @@ def backend(
     try:
         with _own_cache(parsed, _should_cache(module.graph)), donating_nothing(), gradients.like_eager():
             compiled = compile_module(module, example_inputs)
+    except Untraceable:
+        return eager.uncompiled(module, "a graph changes a tensor through an expansion of it", parsed)
     finally:
         _SUBJECT.reset(outer)
     if unwrapped:

@@ -32,7 +32,7 @@ from stridewise.frontend.products import Products
 from stridewise.frontend.torch.overlap import overlap_test, span_of
 from stridewise.options import Options
 from stridewise.pipeline import TracedCompilation
-from stridewise.pytorch import gradients
+from stridewise.pytorch import expansions, gradients
 from stridewise.pytorch.compiled import CompiledGraph, compile_aten, donating_nothing
 from stridewise.pytorch.observed import Observable
 from stridewise.pytorch.subject import Subject
@@ -130,6 +130,8 @@ def _compile_call(
     graphs: list[tuple[fx.GraphModule, CompiledGraph]] = []
 
     def compiler(module: fx.GraphModule, _: Any) -> CompiledGraph:
+        if not graphs:
+            expansions.refuse_writes(module)
         graph = compile_aten(module, options, products)
         graph.subject, graph.is_backward = subject, bool(graphs)
         graphs.append((module, graph))

@@ -18,6 +18,7 @@ from stridewise.frontend.capture.purity import is_immutable
 from stridewise.frontend.capture.script import Symbol, pinned
 from stridewise.frontend.capture.trees import leaves, map_leaves
 from stridewise.ir.layout import TensorSpec
+from stridewise.pytorch import expansions
 
 _OP_NAMESPACES = ("_VariableFunctions", "_nn", "_special", "_linalg", "_fft")
 _OP_MODULES = ("torch.nn.functional", "torch.functional", "torch.nn.attention")
@@ -86,6 +87,8 @@ class TorchTracing(TorchFunctionMode):
         if line := self.session.graph.origin:
             torch.fx.traceback.set_stack_trace([f'File "{line.file}", line {line.line}'])
         result = function(*args, **kwargs)
+        if name in expansions.NAMES and args and (key := expansions.plain_key(args[0], result)):
+            result = args[0][key]
         self._operations += result is None or isinstance(result, torch.Tensor)  # Not a look at a shape.
         if self._operations > MAX_OPERATIONS:
             raise Untraceable(f"it unrolls to more than {MAX_OPERATIONS:,} operations on tensors")
