@@ -234,7 +234,9 @@ def _assert_near(got, want):
 
 def check(program, target="cpu", route="jit", strict=True):
     function, args = program.function(NAMESPACE), program.args
-    if route == "aten" and ".expand(" in program.source:  # Only the real routes see to writes through one.
+    expands, shapes = ".expand(" in program.source, [x.shape for x in tensors(args)]
+    # Only the real routes see to writes through an expansion, or to empty tensors that PyTorch can't trace.
+    if route == "aten" and (expands or any(0 in shape for shape in shapes)):
         route = "jit"
     if route == "aten":
         args = [x.detach() if torch.is_tensor(x) else x for x in args]
@@ -245,7 +247,9 @@ def check(program, target="cpu", route="jit", strict=True):
             args = [x.detach() if torch.is_tensor(x) else x for x in args]
             want = observe(function, args)
         got = observe(_compiled(function, route, target_options(target) | {"strict": strict}), args)
-    if route == "aten" and any(want.bumped):  # AOTAutograd would remake the views of a changed input.
+    # Without AOTAutograd, or with symbolic sizes, the views of a changed input are not remade as they were.
+    loses_views = route in ("aten", "dynamo dynamic") and any(want.bumped)
+    if loses_views or (expands and any(1 in shape for shape in shapes)):  # See docs/pytorch.md.
         for outcome in (got, want):
             outcome.outputs[0][:] = [x.contiguous() for x in tensors(outcome.outputs[0])]
     assert_close((got.outputs[0], got.arguments), (want.outputs[0], want.arguments), exact=True)
