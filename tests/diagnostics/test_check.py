@@ -104,7 +104,7 @@ class TestNoFalseAlarms:
         function, x = INNOCENT[name]
         assert sw.check(sw.jit(function, strict=True), x)
 
-    @pytest.mark.parametrize("seed", range(1500) if LONG else [*range(20), 251])
+    @pytest.mark.parametrize("seed", range(1500) if LONG else [*range(20), 251, 495, 649])
     def test_random_programs(self, seed):
         rng = random.Random(seed)
         program = random_program(rng, rng.randint(1, 10))

@@ -107,11 +107,10 @@ class Noisy(Interpreter):
         if node.op in ("scan", "scatter"):
             error = error + distance(super()._evaluate(node, *args), value)
         elif node.op == "reduce" and self._naive:
-            operand = node.args[0]  # NumPy may add 16-bit floats as they are.
-            halves = operand.op == "cast" and operand.args[0].dtype.is_half and not self._each_op
-            rows = _rows(node, args[0]).astype((operand.args[0] if halves else operand).dtype.numpy)
+            half = None if self._each_op else _widened_from(node.args[0])  # NumPy may add those as they are.
+            rows = _rows(node, args[0]).astype((half or node.dtype).numpy)
             in_order = _UFUNCS[combiner].accumulate(rows, -1)[..., -1]
-            error = error + distance(in_order, value)
+            error = error + distance(in_order, value) + (self._rounding(half, value) if half else 0)
         return value, error
 
     def _rounding(self, dtype: DType, value: Array) -> Array:
@@ -135,6 +134,14 @@ class Noisy(Interpreter):
         node = copy.copy(node)
         node.dtype = F64
         return np.asarray(super()._evaluate(node, *wide))
+
+
+def _widened_from(node: Node, depth: int = 3) -> DType | None:
+    """The 16-bit type of a fold's operand, which may since have been masked, or multiplied by another."""
+    if node.op == "cast":
+        return node.args[0].dtype if node.args[0].dtype.is_half else None
+    operands = node.args[-2:] if depth and node.op in ("select", "mul", "view") else ()
+    return next(filter(None, (_widened_from(operand, depth - 1) for operand in operands)), None)
 
 
 def _rows(reduction: Node, x: Array) -> Array:
