@@ -41,7 +41,7 @@ def test_a_short_row_needs_no_loop_and_its_kernel_serves_nearby_lengths():
     compiled = sw.jit(softmax, strict=True)
     compiled(whole_numbers(50, 31))
     before = kernels.load.cache_info().misses
-    assert_equal(compiled(whole_numbers(777, 32)), softmax(whole_numbers(777, 32)))
+    assert_equal(compiled(whole_numbers(777, 30)), softmax(whole_numbers(777, 30)))
     assert kernels.load.cache_info().misses == before
 
 
@@ -63,6 +63,14 @@ def test_groups_of_columns_are_folded_column_by_column(members, target):
     x = whole_numbers(2, 70, 6, members)
     assert_same(centre, x, exact=True, target=target)
     assert "interleaved" not in str(sw.compile(centre, x, target=target).explain()).split("\n\n")[1]
+
+
+def test_short_rows_are_picked_whole():
+    table, picks = whole_numbers(500, 8), np.arange(-500, 500, 3)
+    assert "gathered" not in sw.compile(lambda x, p: x[p], table, picks).explain()
+    assert_same(lambda x, p: x[p], table, picks, exact=True)
+    with pytest.raises(IndexError):
+        sw.jit(lambda x, p: x[p], strict=True)(fenced(table, at_end=True), picks + 1)
 
 
 def test_tall_column_sums_are_compensated():

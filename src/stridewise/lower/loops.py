@@ -115,14 +115,16 @@ class Lowering(abc.ABC):
             builder.block += interleaved(copies)
 
     def _short_steps(self, loop: For) -> list[Scope]:
-        """Only the last needs a mask, which is the same for every row."""
+        """Only the last may need a mask, which is the same for every row."""
         known, builder, (lanes, _) = self.value.scopes[-1].steps, self.builder, self._widths(loop)
         if loop.axis not in known:
             start, stop = self.value(loop.start), self.value(loop.stop)
             with builder.inside(self.value.scopes[0].block):
                 counters = [start + first for first in range(0, loop.most, lanes)]
                 count = stop - counters[-1]
-                spans = [*[Span(lanes)] * len(counters[1:]), Span(lanes, count, first_lanes(count, lanes))]
+                spans = [Span(lanes)] * len(counters)
+                if not loop.is_full or loop.most % lanes:
+                    spans[-1] = Span(lanes, count, first_lanes(count, lanes))
             known[loop.axis] = [
                 Scope(loop.axis, builder.block, counters[k], x, k) for k, x in enumerate(spans)
             ]

@@ -94,10 +94,11 @@ def _axes_to_unroll(group: Group) -> list[Axis]:
 
 def _is_better_masked(group: Group, axis: Axis) -> bool:
     """Whether one short vector for each row beats the gathers that unrolling would leave."""
-    is_row = all(nest.axes[1:] and nest.axes[-1] is axis and axis not in nest.folded for nest in group.nests)
+    nests = [nest for nest in group.nests if axis in nest.axes]
+    is_row = all(nest.axes[1:] and nest.axes[-1] is axis and axis not in nest.folded for nest in nests)
     if axis.extent < _MIN_MASKED_ROW or not is_row:
         return False
-    for nest in group.nests:
+    for nest in nests:
         for load in nest.loads:
             strides, size = load.attr.address.terms, load.dtype.size
             pitch = hint(strides.get(nest.axes[-2], 0))

@@ -55,7 +55,8 @@ class Task:
     def loop(self, axis: Axis, lane: Axis | None, body: Sequence[Statement]) -> For:
         most = self.outline.short.get(axis, 0) if axis is lane else 0
         assert not most or self.outline.counts.get(axis, 1) == 1
-        return For(self.operands.number(axis), *self.bounds(axis), axis is lane, tuple(body), most)
+        is_full = bool(most) and axis.extent == most
+        return For(self.operands.number(axis), *self.bounds(axis), axis is lane, tuple(body), most, is_full)
 
     def translator(self, loops: list[Axis], lane: Axis | None) -> Translator:
         return Translator(self.operands, loops, lane, self.windows)

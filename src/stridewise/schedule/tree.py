@@ -106,6 +106,7 @@ class For(NamedTuple):
     vector: bool
     body: tuple[Statement, ...]
     most: int = 0
+    is_full: bool = False  # Its length is `most` itself.
     together: int = 1
 
 
